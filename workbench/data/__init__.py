@@ -1,0 +1,1 @@
+"""Files -> pairs -> tokens -> packed batches, with NumPy alone."""

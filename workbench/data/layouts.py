@@ -1,0 +1,221 @@
+"""Record -> pair. A layout is one function and one row of LAYOUTS, and is recognised by its keys."""
+
+import re
+import reprlib
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from workbench.data.messages import as_list, as_messages, as_objects, as_text, is_missing, turn, unexpected
+from workbench.data.pairs import Message, Pair
+from workbench.errors import InputError
+
+Record = dict[str, Any]
+Sides = tuple[list[Message], list[Message], list[Message]]  # prompt, chosen, rejected
+
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+
+
+class NoPreference(Exception):
+    """The record is well formed, but there is nothing to learn from it."""
+
+
+class Layout(NamedTuple):
+    name: str
+    keys: tuple[str, ...]  # all must be present; `read` gets the record and their values
+    read: Callable[..., Sides]
+
+
+def _conversation(record: Record, prompt: Any, chosen: Any, rejected: Any) -> Sides:
+    """Text or messages. The prompt stands apart, at the start of both replies, or in both places."""
+    if _is_transcript(chosen) and _is_transcript(rejected):
+        return _transcripts(chosen, rejected)
+    given = as_messages(prompt, "user")
+    good, bad = as_messages(chosen, "assistant"), as_messages(rejected, "assistant")
+    if given and all(side[0]["role"] == "assistant" for side in (good, bad) if side):
+        return given, good, bad
+    if not (good and bad):
+        return given, [], []
+    split = 0
+    while split < min(len(good), len(bad)) and good[split] == bad[split]:
+        split += 1
+    # Where one side has ended the replies start at the last assistant turn, unless that side has none.
+    if split in (len(good), len(bad)) and good[split - 1]["role"] == "assistant":
+        split -= 1
+    shared = good[:split]
+    repeated = all(message in shared for message in given if message["role"] != "system")
+    if shared and (repeated or isinstance(prompt, str)):
+        given = [message for message in given if message["role"] == "system" and message not in shared]
+    return given + shared, good[split:], bad[split:]
+
+
+def _implicit(record: Record, chosen: Any, rejected: Any) -> Sides:
+    if not (isinstance(chosen, str) and isinstance(rejected, str)) or _is_transcript(chosen):
+        sides = _conversation(record, None, chosen, rejected)
+        if sides[0] or not (sides[1] and sides[2]):
+            return sides
+    elif not (chosen.strip() and rejected.strip()) or chosen == rejected:
+        return [], [turn("assistant", chosen)], [turn("assistant", rejected)]
+    # Another column of sentences is more likely the prompt than the replies' first words are.
+    elif not any(isinstance(v, str) and " " in v for k, v in record.items() if k not in KEYS):
+        shared = commonprefix([chosen.rstrip(), rejected.rstrip()])
+        if (split := shared.rfind("\n")) > 0 or (split := shared.rfind(" ")) > 0:
+            good, bad = turn("assistant", chosen[split:]), turn("assistant", rejected[split:])
+            return [turn("user", shared[:split])], [good], [bad]
+    raise InputError(
+        f"found no prompt among {reprlib.repr(list(record))} or at the start of both replies. "
+        "Name its column, as in columns={'prompt': 'my_column'}."
+    )
+
+
+def _is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+
+
+def _transcripts(chosen: str, rejected: str) -> Sides:
+    """The replies start at the last tag that both share: a reply may hold further tags of its own."""
+    head, tag, _ = commonprefix([chosen, rejected]).rpartition("\n\nAssistant:")
+    if not tag:
+        raise InputError("the two transcripts differ before the first reply, so they share no prompt")
+    parts = _SPEAKER.split(head)
+    roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[1::2]]
+    prompt = [turn(role, text.strip()) for role, text in zip(roles, parts[2::2], strict=True)]
+    good, bad = (turn("assistant", text[len(head + tag) :].strip()) for text in (chosen, rejected))
+    return prompt, [good], [bad]
+
+
+def _alternating(texts: list[Any], roles: tuple[str, str]) -> list[Message]:
+    return [turn(roles[index % 2], text) for index, text in enumerate(texts)]
+
+
+def _ranked(record: Record, src: Any, response: Any, sort: Any) -> Sides:
+    """User turns in `src`, the answers between them in `tgt`; the higher `sort` wins."""
+    asked, answered, system = as_list(src), as_list(record.get("tgt")), []
+    if str(record.get("is_system")).lower() in ("1", "1.0", "true") and asked:
+        system = [turn("system", asked[0])]
+        asked, answered = asked[1:], answered[len(answered) == len(asked) - 1 :]  # its answer is a filler
+    if len(asked) != len(answered) + 1:
+        raise InputError(f"src needs one turn more than tgt, but they have {len(asked)} and {len(answered)}")
+    if len(as_list(response)) != 2:
+        raise unexpected(response, "two replies in response")
+    try:
+        first, second = map(float, as_list(sort))
+    except (TypeError, ValueError, OverflowError):
+        raise unexpected(sort, "two numbers in sort") from None
+    if not (first > second or second > first):
+        raise NoPreference("the replies are ranked equal")
+    history = [text for exchange in zip(asked, answered, strict=False) for text in exchange]
+    good, bad = (_alternating(as_list(reply), ("assistant", "user")) for reply in response)
+    prompt = system + _alternating([*history, asked[-1]], ("user", "assistant"))
+    return (prompt, good, bad) if first > second else (prompt, bad, good)
+
+
+def _alpaca(record: Record, instruction: Any, chosen: Any, rejected: Any) -> Sides:
+    history = as_list(record.get("history"))
+    if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
+        raise unexpected(history, "history as [question, answer] pairs")
+    question = "\n".join(filter(None, [as_text(instruction), as_text(record.get("input"))]))
+    texts = [text for exchange in history for text in exchange]
+    return _conversation(record, _alternating([*texts, question], ("user", "assistant")), chosen, rejected)
+
+
+def _openai(record: Record, request: Any, chosen: Any, rejected: Any) -> Sides:
+    if not isinstance(request, dict) or "messages" not in request:
+        raise unexpected(request, "input as an object with messages")
+    record.setdefault("tools", request.get("tools"))
+    return _conversation(record, request["messages"], chosen, rejected)
+
+
+def _whole(record: Record, chosen: Any, rejected: Any) -> Sides:
+    return _conversation(record, record.get("prompt"), chosen, rejected)
+
+
+LAYOUTS = [  # the first whose keys are all present is taken
+    Layout("prompt/chosen/rejected", ("prompt", "chosen", "rejected"), _conversation),
+    Layout("src/tgt/response/sort", ("src", "response", "sort"), _ranked),
+    Layout("ShareGPT", ("conversations", "chosen", "rejected"), _conversation),
+    Layout("Alpaca", ("instruction", "chosen", "rejected"), _alpaca),
+    Layout("Orca", ("question", "chosen", "rejected"), _conversation),
+    Layout("OpenAI", ("input", "preferred_output", "non_preferred_output"), _openai),
+    Layout("input/chosen/rejected", ("input", "chosen", "rejected"), _conversation),
+    Layout("messages/chosen/rejected", ("messages", "chosen", "rejected"), _conversation),
+    Layout("chosen_messages", ("chosen_messages", "rejected_messages"), _whole),
+    Layout("implicit prompt", ("chosen", "rejected"), _implicit),
+]
+ALIASES = {"chosen_response": "chosen", "rejected_response": "rejected", "system_prompt": "system"}
+KEYS = {key for layout in LAYOUTS for key in layout.keys} | {"system", "tools", "tgt", "is_system", "history"}
+
+
+@lru_cache(maxsize=1024)
+def normal_key(key: Any) -> str:
+    """`Chosen Response`, `chosenResponse` and `chosen-response` are all `chosen_response`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(key)).casefold()
+    return "_".join(re.findall(r"[^\W_]+", words)) or words
+
+
+def rename(record: dict[Any, Any], columns: dict[str, str]) -> Record:
+    """The record under the names that layouts use. `columns` maps such a name to one of the record's."""
+    found = {normal_key(key): value for key, value in record.items()}
+    if len(found) < len(record):
+        keys = [normal_key(key) for key in record]
+        if twice := [key for key in keys if keys.count(key) > 1 and (key in KEYS or key in ALIASES)]:
+            raise InputError(f"two columns are both named {twice[0]!r}. Rename one.")
+    for alias, key in ALIASES.items():
+        if alias in found and is_missing(found.get(key)):
+            found[key] = found[alias]
+    if not columns:
+        return found
+    if absent := [column for column in columns.values() if normal_key(column) not in found]:
+        raise InputError(f"columns names {absent[0]!r}, but the columns here are {_listed(record)}")
+    taken = set(map(normal_key, columns.values()))
+    mapped = {key: found[normal_key(column)] for key, column in columns.items()}
+    return {key: value for key, value in found.items() if key not in taken} | mapped
+
+
+def find_layout(record: Record, columns: Collection[str] = ()) -> Layout:
+    """Mapped columns count first, then filled ones: a table of mixed layouts has every key in every row."""
+    fitting = _fitting(tuple(record), tuple(columns))
+    filled = (layout for layout in fitting if all(record[key] is not None for key in layout.keys))
+    if len(fitting) > 2 and (layout := next(filled, None)) and layout.read is not _implicit:
+        return layout
+    return fitting[0]
+
+
+@lru_cache(maxsize=64)
+def _fitting(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[Layout]:
+    if fitting := [layout for layout in LAYOUTS if set(layout.keys) <= set(keys)]:
+        return sorted(fitting, key=lambda layout: -len(set(layout.keys) & set(columns)))
+    nearest = max(LAYOUTS, key=lambda layout: len(set(layout.keys) & set(keys)))
+    missing = [key for key in nearest.keys if key not in keys]
+    raise InputError(
+        f"found {_listed(keys)}, but no {' or '.join(map(repr, missing))}. "
+        f"If it has another name, give it, as in columns={{{missing[0]!r}: 'my_column'}}."
+    )
+
+
+def _listed(keys: Collection[Any]) -> str:
+    return ", ".join(map(reprlib.repr, list(keys)[:20])) or "no columns"
+
+
+def to_pair(record: Record, layout: Layout, origin: str) -> Pair:
+    prompt, chosen, rejected = layout.read(record, *(record[key] for key in layout.keys))
+    if (system := as_text(record.get("system"))).strip():
+        if not prompt or prompt[0]["role"] != "system":
+            prompt = [turn("system", system), *prompt]
+        elif prompt[0]["content"].strip() != system.strip():
+            raise InputError("the system column differs from the conversation's own system turn. Keep one.")
+    return checked(Pair(prompt, chosen, rejected, as_objects(record.get("tools"), "tools") or None, origin))
+
+
+def checked(pair: Pair) -> Pair:
+    chosen, rejected = pair.chosen_text.strip(), pair.rejected_text.strip()
+    if not (chosen and rejected):
+        raise NoPreference("a reply is empty")
+    if pair.chosen == pair.rejected:
+        raise NoPreference("the replies are identical")
+    if pair.chosen[0]["role"] != "assistant" or pair.rejected[0]["role"] != "assistant":
+        raise InputError("the two conversations differ before the assistant replies, so they share no prompt")
+    if not any(message["content"].strip() for message in pair.prompt if message["role"] != "system"):
+        raise NoPreference("the prompt is empty")
+    return pair
