@@ -1,8 +1,6 @@
 """File -> numbered records. A container is one generator and one row of TEXT or BINARY."""
 
-import ast
 import bz2
-import contextlib
 import csv
 import gzip
 import io
@@ -29,8 +27,7 @@ TOO_DEEP = f"the record is nested over the limit of {MAX_DEPTH} levels"
 Rows = Iterator[tuple[int, Any]]  # the line on which a record starts, or its row where there are no lines
 Columns = dict[str, str]
 
-_GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//).*)*+")  # what may stand between JSON records
-_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](?:role|from|content|value|messages)["']""")
+_GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//|```).*)*+")  # what may stand between JSON records
 
 
 def _unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -51,12 +48,12 @@ def _json(file: TextIO, name: str, columns: Columns) -> Rows:
         except (ValueError, RecursionError):
             record = None
         if isinstance(record, dict) and len(line) <= MAX_RECORD:
-            yield from _unwrap(record, number)
+            yield from _unwrap(record, number, columns)
         elif line.strip():
-            yield from _json_document(line + file.read(), name, number)
+            yield from _json_document(line + file.read(), name, number, columns)
 
 
-def _json_document(text: str, name: str, line: int) -> Rows:
+def _json_document(text: str, name: str, line: int, columns: Columns) -> Rows:
     """Records one after another or in arrays, each parsed alone so that it keeps its line."""
     position = counted = 0
     in_array = False
@@ -70,29 +67,39 @@ def _json_document(text: str, name: str, line: int) -> Rows:
         except json.JSONDecodeError as error:
             at = line + text.count("\n", counted, error.pos)
             place = f"column {error.colno}" if at == line else f"line {at}, column {error.colno}"
-            raise InputError(f"{name}:{line}: not valid JSON at {place}: {error.msg}") from None
+            comma = text[counted : error.pos].rstrip().endswith(",") and text.startswith(
+                ("}", "]"), error.pos
+            )
+            cause = "remove the comma before the bracket" if comma else error.msg
+            raise InputError(f"{name}:{line}: not valid JSON at {place}: {cause}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{name}:{line}: {error if isinstance(error, ValueError) else TOO_DEEP}"
             ) from None
-        yield from _unwrap(record, line)
+        yield from _unwrap(record, line, columns)
     if in_array:
         raise InputError(f"{name}:{line}: the file ends inside a JSON array, so it seems to be cut short")
 
 
-def _unwrap(record: Any, line: int) -> Rows:
-    """A record, or the rows of a table held in one object: {"data": [...]}, or columns as pandas saves them."""
-    if isinstance(record, dict) and record:
-        if KEYS.isdisjoint(map(normal_key, record)):
-            tables = [v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-            if len(tables) == 1:
-                yield from enumerate(tables[0], 1)
-                return
-        if all(isinstance(column, dict) and "0" in column for column in record.values()):
-            for row, label in enumerate(next(iter(record.values())), 1):
-                yield row, {key: column.get(label) for key, column in record.items()}
-            return
-    yield line, record
+def _unwrap(record: Any, line: int, columns: Columns) -> Rows:
+    """A record, or the rows of a table in one object: {"data": [...]}, or columns as pandas saves them."""
+    values = list(record.values()) if isinstance(record, dict) else []
+    if values and all(isinstance(v, dict) and v and all(map(str.isdecimal, v)) for v in values):
+        return enumerate(({key: column.get(row) for key, column in record.items()} for row in values[0]), 1)
+    if values and KEYS.isdisjoint(map(normal_key, record)):
+        tables = [v for v in values if isinstance(v, list) and v and not _misfit(v[0], columns)]
+        if len(tables) == 1:
+            return enumerate(tables[0], 1)
+    return iter([(line, record)])
+
+
+def _misfit(keys: Any, columns: Columns) -> str | None:
+    """Why no layout has these keys, or None if one does."""
+    try:
+        find_layout(rename(keys if isinstance(keys, dict) else {}, columns))
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _table(file: TextIO, name: str, columns: Columns) -> Rows:
@@ -117,10 +124,10 @@ def _table(file: TextIO, name: str, columns: Columns) -> Rows:
         width = max(index for index, key in enumerate(header, 1) if key.strip())
         line = above + reader.line_num + 1
         for cells in reader:
-            if cells != header and any(map(str.strip, cells)):
+            if cells not in (header, ["```"]) and any(map(str.strip, cells)):
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise csv.Error(f"{len(cells)} cells under a header of {width}")
-                yield line, {key: _cell(key, cell) for key, cell in zip(header[:width], cells, strict=False)}
+                yield line, dict(zip(header[:width], cells, strict=False))
             line = above + reader.line_num + 1
     except csv.Error as error:
         fix = f'{error}. Put quotes around a cell that holds {delimiter!r}, and write a quote in it as "".'
@@ -133,9 +140,7 @@ def _find_header(file: TextIO, name: str, columns: Columns) -> tuple[int, str, l
     for above, line in enumerate(islice(file, 30)):
         for delimiter in ",\t;|":
             header = next(csv.reader([line[:20_000].lstrip("\ufeff")], delimiter=delimiter))
-            try:
-                find_layout(rename(dict.fromkeys(header), columns))
-            except InputError as error:
+            if error := _misfit(dict.fromkeys(header), columns):
                 if (width := sum(bool(cell.strip()) for cell in header)) > widest and widest < 3:
                     widest, problem = width, f"{name}:{above + 1}: {error}"
                 continue
@@ -143,16 +148,6 @@ def _find_header(file: TextIO, name: str, columns: Columns) -> tuple[int, str, l
                 raise InputError(f"{name}:{above + 1}: two columns are both named {twice[0]!r}. Rename one.")
             return above, delimiter, header
     raise InputError(problem)
-
-
-def _cell(key: str, text: str) -> Any:
-    """Messages and lists reach a table as JSON, or as Python's repr if pandas wrote it."""
-    holds_list = normal_key(key) in ("src", "tgt", "response", "sort", "history", "tools")
-    if _MESSAGES.match(text) or (holds_list and text.startswith("[")):
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return json.loads(json.dumps(parse(text.strip())))
-    return text
 
 
 def _parquet(raw: bytes) -> Any:

@@ -1,14 +1,23 @@
 """Record -> pair. A layout is one function and one row of LAYOUTS, and is recognised by its keys."""
 
+import math
 import re
 import reprlib
 from collections.abc import Callable, Collection
 from functools import lru_cache
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from workbench.data.messages import as_list, as_messages, as_objects, as_text, is_missing, turn, unexpected
-from workbench.data.pairs import Message, Pair
+from workbench.data.messages import (
+    as_list,
+    as_messages,
+    as_objects,
+    as_text,
+    is_missing,
+    turn,
+    unexpected,
+    unquote,
+)
+from workbench.data.pairs import Message, Pair, message_text, shared_start
 from workbench.errors import InputError
 
 Record = dict[str, Any]
@@ -25,6 +34,8 @@ class Layout(NamedTuple):
     name: str
     keys: tuple[str, ...]  # all must be present; `read` gets the record and their values
     read: Callable[..., Sides]
+    optional: tuple[str, ...] = ()  # besides system and tools, which every layout reads
+    accepts: Callable[[Any], bool] = lambda value: not is_missing(value)  # a test of the first key's value
 
 
 def _conversation(record: Record, prompt: Any, chosen: Any, rejected: Any) -> Sides:
@@ -33,39 +44,43 @@ def _conversation(record: Record, prompt: Any, chosen: Any, rejected: Any) -> Si
         return _transcripts(chosen, rejected)
     given = as_messages(prompt, "user")
     good, bad = as_messages(chosen, "assistant"), as_messages(rejected, "assistant")
-    if given and all(side[0]["role"] == "assistant" for side in (good, bad) if side):
-        return given, good, bad
     if not (good and bad):
         return given, [], []
+    if good[0]["role"] == bad[0]["role"] == "assistant" and given:
+        # Some sets keep the whole chosen conversation in `messages`.
+        return given[: -len(good)] if given[-len(good) :] == good else given, good, bad
     split = 0
     while split < min(len(good), len(bad)) and good[split] == bad[split]:
         split += 1
-    # Where one side has ended the replies start at the last assistant turn, unless that side has none.
     if split in (len(good), len(bad)) and good[split - 1]["role"] == "assistant":
-        split -= 1
+        split -= 1  # one side only adds to the other, so their last shared answer opens both replies
     shared = good[:split]
-    repeated = all(message in shared for message in given if message["role"] != "system")
-    if shared and (repeated or isinstance(prompt, str)):
-        given = [message for message in given if message["role"] == "system" and message not in shared]
-    return given + shared, good[split:], bad[split:]
+    asked = [message for message in given + shared if message["role"] == "user"]
+    system = [message for message in given if message["role"] == "system" and message not in shared]
+    if any(message["role"] == "user" for message in shared):
+        # Beside whole conversations, a prompt column is a copy of them or a label for them.
+        is_copy = isinstance(prompt, str) or asked[0] in shared
+        return (system if is_copy else given) + shared, good[split:], bad[split:]
+    return shared + [message for message in given if message not in shared], good[split:], bad[split:]
 
 
 def _implicit(record: Record, chosen: Any, rejected: Any) -> Sides:
-    if not (isinstance(chosen, str) and isinstance(rejected, str)) or _is_transcript(chosen):
-        sides = _conversation(record, None, chosen, rejected)
-        if sides[0] or not (sides[1] and sides[2]):
-            return sides
-    elif not (chosen.strip() and rejected.strip()) or chosen == rejected:
-        return [], [turn("assistant", chosen)], [turn("assistant", rejected)]
+    """No prompt column. Plain texts part at their last shared line break, or else their last shared space."""
+    prompt, good, bad = _conversation(record, None, chosen, rejected)
+    if prompt or good == bad or not all(side and message_text(side[0]).strip() for side in (good, bad)):
+        return prompt, good, bad
     # Another column of sentences is more likely the prompt than the replies' first words are.
-    elif not any(isinstance(v, str) and " " in v for k, v in record.items() if k not in KEYS):
-        shared = commonprefix([chosen.rstrip(), rejected.rstrip()])
+    others = [
+        key for key, value in record.items() if key not in KEYS and isinstance(value, str) and " " in value
+    ]
+    if isinstance(chosen, str) and isinstance(rejected, str) and not others:
+        shared = shared_start(chosen.rstrip(), rejected.rstrip())
         if (split := shared.rfind("\n")) > 0 or (split := shared.rfind(" ")) > 0:
-            good, bad = turn("assistant", chosen[split:]), turn("assistant", rejected[split:])
-            return [turn("user", shared[:split])], [good], [bad]
+            return _conversation(record, shared[:split], chosen[split:], rejected[split:])
     raise InputError(
-        f"found no prompt among {reprlib.repr(list(record))} or at the start of both replies. "
-        "Name its column, as in columns={'prompt': 'my_column'}."
+        f"found no prompt among {_listed(record)}. Name its column, as in "
+        f"columns={{'prompt': {next(iter(others), 'my_column')!r}}}, or start both replies with it"
+        f"{' and drop the other text columns' if others else ''}."
     )
 
 
@@ -75,7 +90,7 @@ def _is_transcript(value: Any) -> bool:
 
 def _transcripts(chosen: str, rejected: str) -> Sides:
     """The replies start at the last tag that both share: a reply may hold further tags of its own."""
-    head, tag, _ = commonprefix([chosen, rejected]).rpartition("\n\nAssistant:")
+    head, tag, _ = shared_start(chosen, rejected).rpartition("\n\nAssistant:")
     if not tag:
         raise InputError("the two transcripts differ before the first reply, so they share no prompt")
     parts = _SPEAKER.split(head)
@@ -91,19 +106,22 @@ def _alternating(texts: list[Any], roles: tuple[str, str]) -> list[Message]:
 
 def _ranked(record: Record, src: Any, response: Any, sort: Any) -> Sides:
     """User turns in `src`, the answers between them in `tgt`; the higher `sort` wins."""
-    asked, answered, system = as_list(src), as_list(record.get("tgt")), []
+    asked, answered, response, sort = (as_list(unquote(v)) for v in (src, record.get("tgt"), response, sort))
+    system = []
     if str(record.get("is_system")).lower() in ("1", "1.0", "true") and asked:
         system = [turn("system", asked[0])]
         asked, answered = asked[1:], answered[len(answered) == len(asked) - 1 :]  # its answer is a filler
     if len(asked) != len(answered) + 1:
         raise InputError(f"src needs one turn more than tgt, but they have {len(asked)} and {len(answered)}")
-    if len(as_list(response)) != 2:
+    if len(response) != 2:
         raise unexpected(response, "two replies in response")
     try:
-        first, second = map(float, as_list(sort))
+        first, second = map(float, sort)
     except (TypeError, ValueError, OverflowError):
-        raise unexpected(sort, "two numbers in sort") from None
-    if not (first > second or second > first):
+        first = second = math.nan
+    if not math.isfinite(first - second):
+        raise unexpected(sort, "two numbers in sort")
+    if first == second:
         raise NoPreference("the replies are ranked equal")
     history = [text for exchange in zip(asked, answered, strict=False) for text in exchange]
     good, bad = (_alternating(as_list(reply), ("assistant", "user")) for reply in response)
@@ -112,7 +130,7 @@ def _ranked(record: Record, src: Any, response: Any, sort: Any) -> Sides:
 
 
 def _alpaca(record: Record, instruction: Any, chosen: Any, rejected: Any) -> Sides:
-    history = as_list(record.get("history"))
+    history = as_list(unquote(record.get("history")))
     if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
         raise unexpected(history, "history as [question, answer] pairs")
     question = "\n".join(filter(None, [as_text(instruction), as_text(record.get("input"))]))
@@ -121,7 +139,7 @@ def _alpaca(record: Record, instruction: Any, chosen: Any, rejected: Any) -> Sid
 
 
 def _openai(record: Record, request: Any, chosen: Any, rejected: Any) -> Sides:
-    if not isinstance(request, dict) or "messages" not in request:
+    if not isinstance(request := unquote(request), dict) or "messages" not in request:
         raise unexpected(request, "input as an object with messages")
     record.setdefault("tools", request.get("tools"))
     return _conversation(record, request["messages"], chosen, rejected)
@@ -131,20 +149,22 @@ def _whole(record: Record, chosen: Any, rejected: Any) -> Sides:
     return _conversation(record, record.get("prompt"), chosen, rejected)
 
 
-LAYOUTS = [  # the first whose keys are all present is taken
+# Of the layouts whose keys a record has, the first that accepts it is taken, or else the first.
+LAYOUTS = [
     Layout("prompt/chosen/rejected", ("prompt", "chosen", "rejected"), _conversation),
-    Layout("src/tgt/response/sort", ("src", "response", "sort"), _ranked),
+    Layout("src/tgt/response/sort", ("src", "response", "sort"), _ranked, ("tgt", "is_system")),
     Layout("ShareGPT", ("conversations", "chosen", "rejected"), _conversation),
-    Layout("Alpaca", ("instruction", "chosen", "rejected"), _alpaca),
+    Layout("Alpaca", ("instruction", "chosen", "rejected"), _alpaca, ("input", "history")),
     Layout("Orca", ("question", "chosen", "rejected"), _conversation),
     Layout("OpenAI", ("input", "preferred_output", "non_preferred_output"), _openai),
     Layout("input/chosen/rejected", ("input", "chosen", "rejected"), _conversation),
     Layout("messages/chosen/rejected", ("messages", "chosen", "rejected"), _conversation),
-    Layout("chosen_messages", ("chosen_messages", "rejected_messages"), _whole),
-    Layout("implicit prompt", ("chosen", "rejected"), _implicit),
+    Layout("chosen_messages", ("chosen_messages", "rejected_messages"), _whole, ("prompt",)),
+    Layout("implicit prompt", ("chosen", "rejected"), _implicit, (), lambda value: isinstance(value, list)),
+    Layout("HH transcripts", ("chosen", "rejected"), _whole, (), _is_transcript),
 ]
 ALIASES = {"chosen_response": "chosen", "rejected_response": "rejected", "system_prompt": "system"}
-KEYS = {key for layout in LAYOUTS for key in layout.keys} | {"system", "tools", "tgt", "is_system", "history"}
+KEYS = {key for layout in LAYOUTS for key in layout.keys + layout.optional} | {"system", "tools"}
 
 
 @lru_cache(maxsize=1024)
@@ -174,18 +194,20 @@ def rename(record: dict[Any, Any], columns: dict[str, str]) -> Record:
 
 
 def find_layout(record: Record, columns: Collection[str] = ()) -> Layout:
-    """Mapped columns count first, then filled ones: a table of mixed layouts has every key in every row."""
+    """A layout must read every mapped column. Values count too, as a table has every key in every row."""
     fitting = _fitting(tuple(record), tuple(columns))
-    filled = (layout for layout in fitting if all(record[key] is not None for key in layout.keys))
-    if len(fitting) > 2 and (layout := next(filled, None)) and layout.read is not _implicit:
-        return layout
-    return fitting[0]
+    return next((layout for layout in fitting if layout.accepts(record[layout.keys[0]])), fitting[0])
 
 
 @lru_cache(maxsize=64)
 def _fitting(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[Layout]:
     if fitting := [layout for layout in LAYOUTS if set(layout.keys) <= set(keys)]:
-        return sorted(fitting, key=lambda layout: -len(set(layout.keys) & set(columns)))
+        unread = [sorted(set(columns) - {*fit.keys, *fit.optional, "system", "tools"}) for fit in fitting]
+        if all(unread):
+            raise InputError(
+                f"the {fitting[0].name} layout does not read {unread[0][0]!r}, which columns maps"
+            )
+        return [layout for layout, ignored in zip(fitting, unread, strict=True) if not ignored]
     nearest = max(LAYOUTS, key=lambda layout: len(set(layout.keys) & set(keys)))
     missing = [key for key in nearest.keys if key not in keys]
     raise InputError(

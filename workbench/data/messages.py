@@ -1,6 +1,9 @@
 """The many spellings of a conversation, as lists of {"role", "content"}."""
 
+import ast
+import contextlib
 import json
+import re
 import reprlib
 from typing import Any
 
@@ -15,6 +18,9 @@ _SPELLINGS = {
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _KEPT = ("name", "tool_call_id", "reasoning_content")  # chat templates read these
+_QUOTED_MESSAGES = re.compile(
+    r"""(?=\s*\[?\s*\{)(?=.*?["'](role|from)["']\s*:)(?=.*?["'](content|value)["']\s*:)""", re.DOTALL
+)
 
 
 def unexpected(value: Any, wanted: str) -> InputError:
@@ -24,6 +30,20 @@ def unexpected(value: Any, wanted: str) -> InputError:
 def is_missing(value: Any) -> bool:
     """Tables hold an absent value as null, NaN or an empty cell."""
     return value is None or value == "" or value != value
+
+
+def unquote(value: Any) -> Any:
+    """A list or object that a table holds as text: JSON, or the repr that pandas writes. Else the value."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, _from_repr):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value
+
+
+def _from_repr(text: str) -> Any:
+    """NumPy prints an array of dicts one to a line, without commas."""
+    return json.loads(json.dumps(ast.literal_eval(text.strip().replace("}\n {", "}, {"))))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -53,6 +73,10 @@ def _part_text(part: Any) -> str:
 
 def as_messages(value: Any, role: str) -> list[Message]:
     """Messages, one message, or bare text, which is one turn of `role`."""
+    if isinstance(value, str) and _QUOTED_MESSAGES.match(value):
+        value = unquote(value)
+        if isinstance(value, str) and role == "user":  # a reply may be broken JSON on purpose
+            raise unexpected(value, "the messages in this text to be valid JSON")
     items = as_list(value)
     if len(items) > 1 and not all(isinstance(item, dict) for item in items):
         raise unexpected(value, "one text or a list of messages, each with a role and content")
@@ -84,10 +108,7 @@ def _message(item: dict[Any, Any], default_role: str) -> Message:
 
 def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
     """Tools and tool calls, which many files hold as JSON inside a string."""
-    try:
-        objects = as_list(json.loads(value) if isinstance(value, str) and value else value)
-    except (ValueError, RecursionError):
-        objects = [value]
+    objects = as_list(unquote(value))
     if not all(isinstance(item, dict) for item in objects):
         raise unexpected(value, f"{what} as JSON objects")
     return objects
@@ -97,10 +118,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise unexpected(call, "a tool call with a function's name")
-    arguments = function.get("arguments") or {}
-    try:  # templates expect an object, and would quote a string a second time
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = function["arguments"]  # a rejected call may be malformed on purpose
+    # Templates expect an object, and would quote a string a second time.
+    arguments = unquote(function.get("arguments") or {})
     named = {"id": call["id"]} if call.get("id") else {}
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,11 @@ def message_text(message: Message) -> str:
         return message["content"]
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
     return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def shared_start(*texts: str) -> str:
+    """The longest text with which all of them begin."""
+    return os.path.commonprefix(texts)  # noqa: RUF071
 
 
 @dataclass(frozen=True, slots=True)

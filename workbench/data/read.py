@@ -111,7 +111,8 @@ def _collect(
                 skipped.append(Skipped(origin, str(reason)))
             except InputError as error:
                 raise InputError(f"{origin}: {error}") from None
-    if pairs and all(map(_repeats_prompt, pairs)):  # in one pair it may be chance, in all it is the layout
+    # Replies that begin with a short prompt may do so by chance. When every pair's do, it is the layout.
+    if all(map(_repeats_prompt, pairs)) and sum(len(pair.prompt_text) for pair in pairs) >= 10:
         notes.append("every reply began with its prompt, which was removed from it")
         pairs = list(_without_prompts(pairs, skipped))
     if not pairs:
@@ -122,7 +123,7 @@ def _collect(
 
 def _repeats_prompt(pair: Pair) -> bool:
     asked = pair.prompt[-1]["content"]
-    return " " in asked and all(
+    return bool(asked) and all(
         len(side) == 1 and side[0]["content"].startswith(asked) for side in (pair.chosen, pair.rejected)
     )
 

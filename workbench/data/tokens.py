@@ -5,13 +5,12 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterable
 from functools import lru_cache
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.data.pairs import Message, Pair
+from workbench.data.pairs import Message, Pair, shared_start
 from workbench.data.text import decode
 from workbench.errors import InputError, refuse
 
@@ -87,7 +86,7 @@ class Tokenizer:
         ]
         if not all(text.startswith(head) for text in full):
             # Reasoning models open a thought in the generation prompt that finished turns do not have.
-            head = commonprefix([head, *full])
+            head = shared_start(head, *full)
             if not head.startswith(self._chat.render(prompt, pair.tools, False)):
                 raise InputError("the chat template rewrites the prompt once a reply follows. Use another.")
         ids = self._ids(head)
