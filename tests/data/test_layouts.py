@@ -97,6 +97,12 @@ def test_plain_texts_never_part_inside_a_word(load, start, prompt, chosen):
     assert (pair.prompt_text, pair.chosen_text, pair.rejected_text) == (prompt, chosen, chosen + " red")
 
 
+def test_other_json_stays_text(load):
+    texts = [json.dumps(ASK) + " What is this?", '{"role": "admin", "value": 1}', '["a"]']
+    [pair] = load([dict(zip(["prompt", "chosen", "rejected"], texts, strict=True))]).pairs
+    assert [pair.prompt_text, pair.chosen_text, pair.rejected_text] == texts
+
+
 def test_a_tag_inside_a_reply_stays_in_it(load):
     [pair] = load([{"chosen": TRANSCRIPT + "Hm\n\nAssistant: Blue", "rejected": TRANSCRIPT + "Red"}]).pairs
     assert (pair.prompt, pair.chosen_text) == ([*HISTORY, ASK], "Hm\n\nAssistant: Blue")
