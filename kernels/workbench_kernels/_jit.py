@@ -1,0 +1,106 @@
+"""Compiler settings and the scalar functions that the kernels share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+# Enough freedom to vectorise sums. "nnan" and "ninf" stay off: NaN in must give NaN out.
+_OPTIONS = {
+    "fastmath": {"reassoc", "contract", "arcp", "nsz"},
+    "error_model": "numpy",
+    "nogil": True,  # a thread drives MPI while a kernel runs
+    "cache": True,
+}
+# Only explicit `prange` loops are threaded; array expressions inside them stay plain loops.
+_PRANGE_ONLY = dict.fromkeys(
+    ["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"], False
+)
+
+prange: Any = numba.prange
+threads: Callable[[], int] = numba.get_num_threads
+f32 = np.float32
+
+
+def serial(function: Callable[..., Any]) -> Any:
+    return numba.njit(**_OPTIONS)(function)
+
+
+def threaded(function: Callable[..., Any]) -> Any:
+    """Put a loop body that needs scratch arrays in a `serial` function of its own.
+
+    Numba's parallel pass takes writes through a view of a local array for dead code, and drops them.
+    """
+    return numba.njit(parallel=dict(_PRANGE_ONLY), **_OPTIONS)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+@inlined
+def share(size: int, part: int, parts: int) -> tuple[int, int]:
+    """The bounds of one of `parts` nearly equal runs of `size` items."""
+    index = np.int64(part)  # a prange index is unsigned, which would turn the bounds into floats
+    return size * index // parts, size * (index + 1) // parts
+
+
+@intrinsic
+def _power_of_two(_context: Any, _exponent: Any) -> Any:
+    """2**n for a whole float n: adding 1.5 * 2**23 leaves n + 127 in the low bits."""
+
+    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        word, real = ir.IntType(32), ir.FloatType()
+        bits = builder.bitcast(builder.fadd(args[0], real(12582912.0 + 127.0)), word)
+        return builder.bitcast(builder.shl(bits, word(23)), real)
+
+    return numba.float32(numba.float32), build
+
+
+@inlined
+def exp(x: np.float32) -> np.float32:
+    """exp to about 3e-7, without a library call, so that the calling loop vectorises."""
+    bounded = f32(88.0) if x > f32(88.0) else x
+    bounded = f32(-80.0) if bounded < f32(-80.0) else bounded
+    n = np.floor(bounded * f32(1.4426950408889634) + f32(0.5))
+    r = bounded - n * f32(0.6931471805599453)
+    series = f32(1 / 120) + r * f32(1 / 720)
+    series = f32(1 / 6) + r * (f32(1 / 24) + r * series)
+    series = f32(1.0) + r * (f32(1.0) + r * (f32(0.5) + r * series))
+    return f32(0.0) if x < f32(-80.0) else series * _power_of_two(n)
+
+
+@intrinsic
+def _ordered(_context: Any, value: Any) -> Any:
+    """Maps float32 to int32 so that order is kept, and back: the map is its own inverse."""
+    to_int = value == numba.float32
+
+    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        word = ir.IntType(32)
+        bits = builder.bitcast(args[0], word)
+        bits = builder.xor(bits, builder.lshr(builder.ashr(bits, word(31)), word(1)))
+        return bits if to_int else builder.bitcast(bits, ir.FloatType())
+
+    return (numba.int32 if to_int else numba.float32)(value), build
+
+
+@inlined
+def largest(row: Any) -> np.float32:
+    """A row's maximum. Compared as integers, because a float maximum does not vectorise."""
+    best = _ordered(f32(-np.inf))
+    for i in range(len(row)):
+        best = max(best, _ordered(row[i]))
+    return _ordered(best)
+
+
+@inlined
+def exp_in_place(row: Any, shift: np.float32) -> np.float32:
+    """Replaces each x by exp(x - shift), and returns their sum."""
+    total = f32(0.0)
+    for i in range(len(row)):
+        row[i] = exp(row[i] - shift)
+        total += row[i]
+    return total

@@ -1,0 +1,84 @@
+"""residual + scale * dropout(x), on [tokens, width].
+
+The mask is a hash of the token's key and the column, not a draw from a generator. It is therefore
+the same fused or not, under any layout and on recomputation, and is never stored. At probability 0
+the fused version still scales and adds in one threaded pass, and hands the gradient on uncopied.
+"""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from ._buffers import Array, empty, floats, only, require, trainable
+from ._jit import f32, inlined, prange, threaded
+
+u32 = np.uint32
+
+
+def _hash(key: Any, column: Any) -> Any:
+    """Two rounds of multiply and fold. Runs on arrays as written, and compiled on scalars."""
+    h = u32(key + u32(column * u32(0x9E3779B1)))
+    h = u32(u32(h ^ (h >> u32(16))) * u32(0x21F0AAAD))
+    h = u32(u32(h ^ (h >> u32(15)) ^ key) * u32(0x735A2D97))
+    return u32(h ^ (h >> u32(15)))
+
+
+def _threshold(probability: float) -> np.uint32:
+    return u32(probability * 2**32)
+
+
+def plain(x: Tensor, residual: Tensor, scale: float, probability: float, keys: Array) -> Tensor:
+    """`keys` is uint32 [tokens]."""
+    if probability:
+        columns = np.arange(x.shape[1], dtype=u32)
+        kept = _hash(keys[:, None], columns[None]) >= _threshold(probability)
+        x = x * paddle.to_tensor(kept.reshape(x.shape)).astype(x.dtype)
+        scale /= 1 - probability
+    return residual + (x if scale == 1 else x * scale)
+
+
+def fused(x: Tensor, residual: Tensor, scale: float, probability: float, keys: Array) -> Tensor:
+    fits = x.ndim == 2 and x.shape == residual.shape and len(keys) == x.shape[0]
+    require(fits, f"x {x.shape}, residual {residual.shape} and {len(keys)} keys do not fit")
+    return _DropoutAdd.apply(x, residual, (f32(scale / (1 - probability)), _threshold(probability), keys))
+
+
+_compiled_hash = inlined(_hash)
+
+
+@threaded
+def _apply(x: Array, residual: Array, scale: float, threshold: int, keys: Array, out: Array) -> None:
+    """An empty `residual` counts as zero, which makes this the backward pass too."""
+    for row in prange(len(x)):
+        source, target, key = x[row], out[row], keys[row]
+        if threshold:
+            for i in range(len(source)):
+                kept = _compiled_hash(key, u32(i)) >= threshold
+                target[i] = source[i] * (scale if kept else f32(0.0))
+        else:
+            for i in range(len(source)):
+                target[i] = source[i] * scale
+        if residual.size:
+            for i in range(len(source)):
+                target[i] += residual[row, i]
+
+
+class _DropoutAdd(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor, mask: tuple[Any, ...]) -> Tensor:
+        out, buffer = empty(x.shape)
+        _apply(floats(x), floats(residual), *mask, buffer)
+        ctx.mask, ctx.wanted = mask, trainable(x, residual)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        scale, threshold, _ = ctx.mask
+        if scale == 1 and not threshold:
+            return only(ctx.wanted, dy, dy)
+        dx, buffer = empty(dy.shape)
+        _apply(floats(dy), np.empty((0, 0), f32), *ctx.mask, buffer)
+        return only(ctx.wanted, dx, dy)

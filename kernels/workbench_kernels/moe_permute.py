@@ -1,0 +1,168 @@
+"""Sorts copies of tokens by group, hands them to `work`, and sums the results back by token.
+
+A group is an expert or a destination rank. `groups[t, j]` is the group of token t's copy j, or -1
+for no copy; `weights[t, j]` scales its result. `work(rows, order)` gets each group's rows as one
+contiguous segment. With `capacity`, every segment has that many rows and ends in zeros; the caller
+has already dropped what would not fit.
+
+Fused: a counting sort, a gather, and a weighted sum that never builds the weighted copies. Backward
+is the same two loops with their roles swapped, so no two threads write one row.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from ._buffers import Array, empty, floats, only, require, trainable
+from ._jit import f32, prange, serial, threaded
+
+
+class Order(NamedTuple):
+    counts: Array  # [groups] copies in each
+    token: Array  # [rows] the token in each row, or -1
+    row: Array  # [tokens, copies] the row of each copy, or -1
+
+
+Work = Callable[[Tensor, Order], Tensor]
+
+
+def _segments(groups: Array, n_groups: int, capacity: int | None) -> tuple[Array, Array, int]:
+    """Each group's count and first row, and the number of rows."""
+    counts = np.bincount(groups.ravel() + 1, minlength=n_groups + 1)[1:]
+    sizes = counts if capacity is None else np.full(n_groups, capacity)
+    fits = len(counts) == n_groups and bool((counts <= sizes).all())
+    require(fits, "a group is out of range or over its capacity")
+    return counts, np.cumsum(sizes) - sizes, int(sizes.sum())
+
+
+def plain(
+    x: Tensor, groups: Array, weights: Tensor | None, n_groups: int, work: Work, capacity: int | None = None
+) -> Tensor:
+    counts, starts, size = _segments(groups, n_groups, capacity)
+    copies = np.argsort(groups.ravel(), kind="stable")[groups.size - counts.sum() :]
+    rows = np.arange(len(copies)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    order = Order(counts, np.full(size, -1), np.full(groups.shape, -1))
+    order.token[rows], order.row.ravel()[copies] = copies // groups.shape[1], rows
+    tokens, slots = paddle.to_tensor(order.token[rows]), paddle.to_tensor(rows)
+
+    sorted_x = paddle.gather(x, tokens)
+    if capacity is not None:
+        sorted_x = _add_rows(sorted_x, slots, size)
+    y = work(sorted_x, order)
+    if capacity is not None:
+        y = paddle.gather(y, slots)
+    if weights is not None:
+        y = y * paddle.gather(weights.reshape([groups.size, 1]), paddle.to_tensor(copies))
+    return _add_rows(y, tokens, len(groups))
+
+
+def _add_rows(values: Tensor, index: Tensor, size: int) -> Tensor:
+    zeros = paddle.zeros([size, values.shape[1]], values.dtype)
+    if values.shape[0] == 0:  # index_add has no gradient for an empty update
+        return zeros + values.sum(axis=0)
+    return paddle.index_add(zeros, index, 0, values)
+
+
+def fused(
+    x: Tensor, groups: Array, weights: Tensor | None, n_groups: int, work: Work, capacity: int | None = None
+) -> Tensor:
+    fits = x.shape[0] == len(groups) and (weights is None or tuple(weights.shape) == groups.shape)
+    require(fits, "x, groups and weights do not fit each other")
+    counts, starts, size = _segments(groups, n_groups, capacity)
+    order = Order(counts, np.full(size, -1), np.full(groups.shape, -1))
+    _sort(np.ascontiguousarray(groups, np.int64), starts, order.token, order.row)
+    y = work(_Gather.apply(x, order), order)
+    require(y.shape[0] == size, f"work returned {y.shape[0]} rows for {size}")
+    return _Combine.apply(y, weights, order)
+
+
+_UNWEIGHTED = np.empty((0, 0), f32)
+
+
+@serial
+def _sort(groups: Array, cursor: Array, token: Array, row: Array) -> None:
+    for t in range(len(groups)):
+        for j in range(groups.shape[1]):
+            group = groups[t, j]
+            if group >= 0:
+                token[cursor[group]], row[t, j] = t, cursor[group]
+                cursor[group] += 1
+
+
+@threaded
+def _spread(x: Array, row: Array, weights: Array, y: Array, out: Array, dots: Array) -> None:
+    """out[row[t, j]] = weights[t, j] * x[t], and with weights, dots[t, j] = x[t] . y[row[t, j]]."""
+    for t in prange(len(row)):
+        source = x[t]
+        for j in range(row.shape[1]):
+            dot = f32(0.0)
+            if row[t, j] >= 0:
+                target, weight = out[row[t, j]], weights[t, j] if weights.size else f32(1.0)
+                for i in range(len(source)):
+                    target[i] = source[i] * weight
+                if weights.size:
+                    other = y[row[t, j]]
+                    for i in range(len(source)):
+                        dot += source[i] * other[i]
+            if weights.size:
+                dots[t, j] = dot
+
+
+@threaded
+def _sum(y: Array, row: Array, weights: Array, out: Array) -> None:
+    """out[t] = the sum over j of weights[t, j] * y[row[t, j]]."""
+    for t in prange(len(row)):
+        target = out[t]
+        for i in range(len(target)):
+            target[i] = 0.0
+        for j in range(row.shape[1]):
+            if row[t, j] >= 0:
+                source, weight = y[row[t, j]], weights[t, j] if weights.size else f32(1.0)
+                for i in range(len(target)):
+                    target[i] += source[i] * weight
+
+
+def _sorted_buffer(order: Order, width: int) -> tuple[Tensor, Array]:
+    out, buffer = empty([len(order.token), width])
+    if len(order.token) > order.counts.sum():
+        buffer[order.token < 0] = 0
+    return out, buffer
+
+
+def _summed(y: Tensor, order: Order, weights: Array) -> Tensor:
+    out, buffer = empty([len(order.row), y.shape[1]])
+    _sum(floats(y), order.row, weights, buffer)
+    return out
+
+
+class _Gather(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Order) -> Tensor:
+        ctx.order = order
+        out, buffer = _sorted_buffer(order, x.shape[1])
+        _spread(floats(x), order.row, _UNWEIGHTED, _UNWEIGHTED, buffer, _UNWEIGHTED)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        return _summed(dy, ctx.order, _UNWEIGHTED)
+
+
+class _Combine(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, weights: Tensor | None, order: Order) -> Tensor:
+        ctx.order, ctx.wanted = order, trainable(y, weights)
+        ctx.save_for_backward(*([] if weights is None else [y, weights]))
+        return _summed(y, order, _UNWEIGHTED if weights is None else floats(weights))
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        weighted = len(ctx.wanted) == 2
+        y, weights = map(floats, ctx.saved_tensor()) if weighted else (_UNWEIGHTED, _UNWEIGHTED)
+        (dy, buffer), (dw, dots) = _sorted_buffer(ctx.order, d_out.shape[1]), empty(weights.shape)
+        _spread(floats(d_out), ctx.order.row, weights, y, buffer, dots)
+        return only(ctx.wanted, dy, dw)

@@ -1,0 +1,57 @@
+"""Rotary position embedding, pairing channel i with i + width/2.
+
+`x` is [tokens, heads, width]; `cos` and `sin` are constants of [tokens, width], with both halves
+equal. Fused: one pass, and backward is the same pass turning the other way.
+"""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from ._buffers import Array, empty, floats, require
+from ._jit import f32, prange, threaded
+
+
+def plain(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    turned = paddle.concat([-x[..., half:], x[..., :half]], axis=-1)
+    return x * cos.unsqueeze(1) + turned * sin.unsqueeze(1)
+
+
+def fused(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    fits = x.ndim == 3 and cos.shape == sin.shape == [x.shape[0], x.shape[2]]
+    require(fits and x.shape[2] % 2 == 0, f"cos {cos.shape} does not fit x {x.shape}")
+    return _Rope.apply(x, floats(cos), floats(sin))
+
+
+@threaded
+def _turn(x: Array, cos: Array, sin: Array, direction: float, out: Array) -> None:
+    """x and out are [tokens, heads, 2, width / 2]."""
+    for token in prange(len(x)):
+        for head in range(x.shape[1]):
+            for i in range(x.shape[3]):
+                a, b = x[token, head, 0, i], x[token, head, 1, i]
+                c, s = cos[token, i], sin[token, i] * f32(direction)
+                out[token, head, 0, i] = a * c - b * s
+                out[token, head, 1, i] = b * c + a * s
+
+
+def _turned(x: Tensor, cos: Array, sin: Array, direction: float) -> Tensor:
+    out, buffer = empty(x.shape)
+    halves = (*x.shape[:2], 2, x.shape[2] // 2)
+    _turn(floats(x).reshape(halves), cos, sin, direction, buffer.reshape(halves))
+    return out
+
+
+class _Rope(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Array, sin: Array) -> Tensor:
+        ctx.angles = cos, sin
+        return _turned(x, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        cos, sin = ctx.angles
+        return _turned(dy, cos, sin, -1.0)
