@@ -1,0 +1,92 @@
+"""Turns a function from a notebook cell or a file into source that runs by itself in a worker.
+
+Source, and not a pickle, so that a run's identity and its record hold code that a person can read.
+The function's globals come along: imports as imports, the user's own functions and classes as
+source, and plain constants as literals.
+"""
+
+import ast
+import inspect
+import linecache
+import sys
+import textwrap
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from workbench.errors import InputError
+
+
+def _functions(thing: Any) -> list[FunctionType]:
+    members = vars(thing).values() if inspect.isclass(thing) else [thing]
+    unwrapped = (inspect.unwrap(member) for member in members)
+    return [member for member in unwrapped if isinstance(member, FunctionType)]
+
+
+def _definition(thing: Any) -> ast.FunctionDef | ast.ClassDef:
+    """Found through a function's code, because `inspect` cannot locate a class written in a cell."""
+    for function in _functions(thing):
+        code = function.__code__
+        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        for node in ast.walk(ast.parse(textwrap.dedent(text))):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == thing.__name__:
+                first = min(part.lineno for part in [node, *node.decorator_list])
+                if first <= code.co_firstlineno <= (node.end_lineno or first):
+                    node.decorator_list = [d for d in node.decorator_list if "register" not in ast.unparse(d)]
+                    return node
+    raise InputError(f"cannot find the source of {thing!r}: write it with `def`, in a cell or a file")
+
+
+def _scope(thing: Any) -> dict[str, Any]:
+    scope: dict[str, Any] = {}
+    for function in _functions(thing):
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        scope |= function.__globals__ | {name: cell.cell_contents for name, cell in cells}
+    return scope
+
+
+def _outside_names(node: ast.AST) -> list[str]:
+    """The names that a definition reads and does not bind itself."""
+    nodes = list(ast.walk(node))
+    bound = {n.arg for n in nodes if isinstance(n, ast.arg)}
+    bound |= {(n.asname or n.name).split(".")[0] for n in nodes if isinstance(n, ast.alias)}
+    bound |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    defaults = [d for n in nodes if isinstance(n, ast.arguments) for d in (*n.defaults, *n.kw_defaults) if d]
+    read_early = {n.id for default in defaults for n in ast.walk(default) if isinstance(n, ast.Name)}
+    return sorted({n.id for n in nodes if isinstance(n, ast.Name)} - bound | read_early)
+
+
+def source_of(function: Callable[..., Any]) -> str:
+    parts: list[str] = []
+    seen = {getattr(function, "__name__", "")}
+
+    def define(thing: Any) -> None:
+        node, scope = _definition(thing), _scope(thing)
+        for name in _outside_names(node):
+            if name in scope and name not in seen:
+                seen.add(name)
+                bring(name, scope[name])
+        parts.append(ast.unparse(node))
+
+    def bring(name: str, value: Any) -> None:
+        home, own_name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+        if isinstance(value, ModuleType):
+            parts.append(f"import {own_name} as {name}")
+        elif own_name and home in (function.__module__, "__main__"):
+            define(value)
+            if own_name != name:
+                parts.append(f"{name} = {own_name}")
+        elif own_name and getattr(sys.modules.get(home or ""), own_name, None) is value:
+            parts.append(f"from {home} import {own_name} as {name}")
+        else:
+            try:
+                ast.literal_eval(repr(value))
+            except (ValueError, SyntaxError):
+                raise InputError(
+                    f"{function.__name__} uses {name}, a {type(value).__name__} that cannot be sent to the "
+                    "ranks; build it inside the function"
+                ) from None
+            parts.append(f"{name} = {value!r}")
+
+    define(function)
+    return "\n\n".join(parts) + "\n"
