@@ -1,0 +1,76 @@
+"""Parameters, described before they are allocated.
+
+A `Weight` is one tensor as this rank computes with it. Its `Piece`s say which parts of which named
+tensors it is made of. Joining projections, stacking experts and splitting over ranks only rearrange
+pieces, so loading, saving and comparing always go by the same global names.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.parallel.grid import Axis, share
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    name: str  # as in a Hugging Face checkpoint of Llama or Qwen
+    shape: tuple[int, ...]  # of the whole: [outputs, inputs], or [outputs]
+    rows: range
+    columns: range
+
+    @classmethod
+    def whole(cls, name: str, *shape: int) -> "Piece":
+        return cls(name, shape, range(shape[0]), range(math.prod(shape[1:])))
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+    @property
+    def region(self) -> tuple[slice, ...]:
+        return tuple(slice(part.start, part.stop) for part in (self.rows, self.columns)[: len(self.shape)])
+
+
+@dataclasses.dataclass(eq=False)
+class Weight:
+    pieces: list[Piece]  # one below the other
+    stack: int = 0  # experts along a leading axis
+    trainable: bool = True
+    reduce_over: Axis = "data"  # the group whose gradients add up to the whole
+    distinct: bool = False  # False if each rank of the tensor group ends up with the same gradient
+    value: Any = None  # the Paddle tensor, once allocated
+
+    @property
+    def shape(self) -> list[int]:
+        first, rows = self.pieces[0], sum(len(piece.rows) for piece in self.pieces)
+        leading = [self.stack, rows // self.stack] if self.stack else [rows]
+        return leading + [len(first.columns)] * (len(first.shape) - 1)
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    def offsets(self, start: int = 0) -> Iterator[tuple[Piece, int]]:
+        """Each piece, and where it begins in the flattened weight."""
+        for piece in self.pieces:
+            yield piece, start
+            start += piece.size
+
+    def split(self, axis: int, part: int, parts: int) -> None:
+        """Keeps one part of every piece's rows (axis 0) or columns (1)."""
+        side: Any = "columns" if axis else "rows"
+        self.pieces = [
+            dataclasses.replace(p, **{side: share(p.shape[axis], part, parts)}) for p in self.pieces
+        ]
+        self.distinct = True
+
+    def keep_experts(self, part: int, parts: int) -> None:
+        kept = share(len(self.pieces), part, parts)
+        self.pieces, self.stack = self.pieces[kept.start : kept.stop], self.stack // parts
+        self.reduce_over, self.distinct = "replicas", True
+
+    def sum_over_tensor_group(self) -> None:
+        """For a weight that every tensor rank holds whole, and applies to its own part of the work."""
+        self.reduce_over, self.distinct = "stage", True
