@@ -1,0 +1,1 @@
+"""Splitting work over ranks. `grid` and `link` need no Paddle."""

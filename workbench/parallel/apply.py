@@ -1,0 +1,67 @@
+"""Builds this rank's part of a decoder: its stage, its experts, its slices, and the tape's cuts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from paddle import Tensor, nn
+
+from workbench.config import Config
+from workbench.model.architecture import Architecture
+from workbench.model.decoder import Decoder
+from workbench.model.layers import Wrapper, weights_of
+from workbench.model.lora import Adapters
+from workbench.model.moe import Moe
+from workbench.model.ops import Ops
+from workbench.parallel import tape as tapes
+from workbench.parallel.communicator import Communicator
+from workbench.parallel.experts import ExpertParallel, Routed
+from workbench.parallel.grid import share
+from workbench.parallel.tensor import split_tensors
+
+
+class _Staged(Wrapper):
+    """Marks where a layer begins on the tape."""
+
+    def __init__(
+        self, inner: nn.Layer, number: int, recompute: bool, after_backward: Callable[[int], None]
+    ) -> None:
+        super().__init__(inner)
+        self.number, self.recompute, self.after_backward = number, recompute, after_backward
+
+    def forward(self, x: Tensor, *rest: Any) -> Tensor:
+        tape = tapes.current()
+        tape.comm.pulse.beats += 1
+        x, tape.layer = tape.cut(x), self.number
+        tape.later(lambda: self.after_backward(self.number))
+        y = tape.recompute(lambda: self.inner(x, *rest)) if self.recompute else self.inner(x, *rest)
+        tape.layer = -1
+        return y
+
+
+def _cut_output(_layer: nn.Layer, _inputs: Any, output: Tensor) -> Tensor:
+    return tapes.current().cut(output)
+
+
+def build_decoder(
+    ops: Ops, model: Architecture, c: Config, comm: Communicator, adapters: Adapters | None,
+    observe: Callable[[Routed], None], after_backward: Callable[[int], None],
+) -> Decoder:  # fmt: skip
+    """Nothing is allocated yet. `after_backward(layer)` is called once a batch has left that layer."""
+    stages = comm["pipeline"]
+    decoder = Decoder(ops, model, share(model.layers, stages.index, stages.size))
+    if adapters:
+        adapters.add_to(decoder)
+    for layer in decoder.layers:
+        if isinstance(layer.mlp, Moe):
+            layer.mlp = ExpertParallel(layer.mlp, comm["expert"], c, observe)
+        layer.attention_add.register_forward_post_hook(
+            _cut_output
+        )  # the residual goes round the MLP's exchanges
+    if comm["tensor"].size > 1:
+        split_tensors(decoder, comm["tensor"], c)
+    for index, number in enumerate(decoder.held):
+        decoder.layers[index] = _Staged(decoder.layers[index], number, c.recompute, after_backward)
+    for weight in weights_of(decoder):
+        if model.tied and "embed_tokens" in weight.pieces[0].name:
+            weight.reduce_over = "ends"
+    return decoder

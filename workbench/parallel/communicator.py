@@ -1,0 +1,228 @@
+"""The one door to other ranks. Every transfer is written to the ledger from the buffers that it sends.
+
+`sent` is payload that leaves this rank, by peer. For n ranks and a whole array of S bytes, that is
+(n-1)S/n for all-gather and reduce-scatter, twice that for all-reduce, the real splits for
+all-to-all, and (n-1)S at the root of a broadcast. A group of one rank sends nothing and is not booked.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from workbench.parallel.engine import Engine, Ranks, Request
+from workbench.parallel.grid import AXES, Axis, Grid
+from workbench.parallel.link import Wire
+
+
+class Label(NamedTuple):
+    purpose: str
+    pass_name: str = "other"
+    layer: int = -1
+
+
+@dataclasses.dataclass
+class Transfer:
+    """A line of the ledger. Times are `time.monotonic()`."""
+
+    label: Label
+    op: str
+    key: str  # the same on every rank that takes part
+    sent: dict[int, int]  # peer -> bytes
+    started: float
+    issued: float = 0.0  # the call that started it returned
+    awaited: float = 0.0  # this rank began to wait
+    delivered: float = 0.0  # the data had arrived
+    ended: float = 0.0  # this rank went on
+
+
+@dataclasses.dataclass
+class Pending:
+    result: Tensor
+    _finish: Callable[[], None] | None = None
+
+    @property
+    def in_flight(self) -> bool:
+        return self._finish is not None
+
+    def wait(self) -> Tensor:
+        finish, self._finish = self._finish, None
+        if finish:
+            finish()
+        return self.result
+
+
+@dataclasses.dataclass
+class Pulse:
+    """Shows another thread whether this rank is getting anywhere, and if not, whether it waits for others."""
+
+    beats: int = 0
+    waiting: bool = False
+
+
+def _bytes(x: Tensor) -> int:
+    return math.prod(x.shape) * x.element_size()
+
+
+class Communicator:
+    def __init__(
+        self, engine: Engine | None, grid: Grid, wire: Wire | None = None, pulse: Pulse | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:  # fmt: skip
+        """`engine` is None for a lone rank. With a `wire`, nothing arrives before that link would deliver it."""
+        self.engine, self.grid, self.wire, self.clock = engine, grid, wire, clock
+        self.rank, self.pulse = engine.rank if engine else 0, pulse or Pulse()
+        self._ledger: list[Transfer] = []
+        self._numbers = collections.Counter[Any]()
+        self._groups = {axis: Group(self, grid.group(axis, self.rank)) for axis in AXES}
+        if engine:
+            groups = dict.fromkeys(group for axis in AXES for group in grid.groups(axis) if len(group) > 1)
+            stages = [pair for group in grid.groups("pipeline") for pair in itertools.pairwise(group)]
+            engine.prepare(list(groups), stages + [(b, a) for a, b in stages])
+
+    def __getitem__(self, axis: Axis) -> "Group":
+        return self._groups[axis]
+
+    def keep_moving(self) -> None:
+        if self.engine:
+            self.engine.keep_moving()
+
+    def agree(self, value: int = 0) -> int:
+        """The largest of all ranks' values, and a barrier. It starts the clock, so it is neither timed nor booked."""
+        if not self.engine:
+            return value
+        told, self.pulse.waiting = paddle.full([1], value, "int32"), True
+        self.engine.all_reduce(self["world"].ranks, told, largest=True).wait()
+        self.pulse.waiting = False
+        return int(told)
+
+    def drain(self) -> list[Transfer]:
+        """The ledger since the last call."""
+        ledger, self._ledger = self._ledger, []
+        return ledger
+
+    def send(self, peer: int, x: Tensor, label: Label) -> Pending:
+        x = x.contiguous()
+        return self.start("send", (self.rank, peer), x, label, {peer: _bytes(x)}, lambda e: e.send(peer, x))
+
+    def receive(self, peer: int, shape: list[int], dtype: Any, label: Label) -> Pending:
+        out = paddle.empty(shape, dtype)
+        return self.start("recv", (peer, self.rank), out, label, {}, lambda e: e.receive(peer, out))
+
+    def start(
+        self, op: str, ranks: Ranks, result: Tensor, label: Label, sent: dict[int, int],
+        call: Callable[[Engine], Request], received: dict[int, int] | None = None,
+    ) -> Pending:  # fmt: skip
+        assert self.engine
+        channel = ("→" if op in ("send", "recv") else "+").join(map(str, ranks))
+        self._numbers[channel] += 1
+        transfer = Transfer(label, op, f"{channel}#{self._numbers[channel]}", sent, self.clock())
+        request = call(self.engine)
+        due = self._emulate(transfer, ranks, received or sent) if self.wire else None
+        transfer.issued = time.monotonic()
+        self._ledger.append(transfer)
+
+        def finish() -> None:
+            transfer.awaited, self.pulse.waiting = self.clock(), True
+            transfer.delivered = request.wait()
+            if due:
+                transfer.delivered = max(transfer.delivered, due())
+                _sleep_until(transfer.delivered)
+            transfer.ended, self.pulse.waiting = self.clock(), False
+            self.pulse.beats += 1
+
+        return Pending(result, finish)
+
+    def _emulate(self, transfer: Transfer, ranks: Ranks, received: dict[int, int]) -> Callable[[], float]:
+        """Each rank works out when its own bytes would arrive, and a few unbooked bytes tell the others."""
+        assert self.engine and self.wire
+        hops = 2 if transfer.op == "all_reduce" else 1
+        due = paddle.full([1], self.wire.delivery(transfer.started, transfer.sent, received, hops), "float64")
+        if transfer.op == "send":
+            note = self.engine.send(ranks[1], due)
+        elif transfer.op == "recv":
+            note = self.engine.receive(ranks[0], due)
+        else:
+            note = self.engine.all_reduce(ranks, due, largest=True)
+
+        def when() -> float:
+            note.wait()
+            return float(due)
+
+        return when
+
+
+def _sleep_until(deadline: float) -> None:
+    """A sleep overshoots by more than a fast link's whole transfer, so the last stretch is spun."""
+    while (left := deadline - time.monotonic()) > 0:
+        if left > 3e-4:
+            time.sleep(left - 2e-4)
+
+
+class Group:
+    """Collectives among some ranks. Tensors are split and joined along their first axis."""
+
+    def __init__(self, comm: Communicator, ranks: Ranks) -> None:
+        self.comm, self.ranks, self.size, self.index = comm, ranks, len(ranks), ranks.index(comm.rank)
+
+    def _others(self, sizes: list[int]) -> dict[int, int]:
+        return {peer: size for peer, size in zip(self.ranks, sizes, strict=True) if peer != self.comm.rank}
+
+    def _start(self, op: str, result: Tensor, label: Label, each: int, *arguments: Any) -> Pending:
+        sent = self._others([each] * self.size)
+        return self.comm.start(
+            op, self.ranks, result, label, sent, lambda e: getattr(e, op)(self.ranks, *arguments)
+        )
+
+    def all_gather(self, x: Tensor, label: Label, out: Tensor | None = None) -> Pending:
+        if self.size == 1:
+            return Pending(x)
+        out = paddle.empty([x.shape[0] * self.size, *x.shape[1:]], x.dtype) if out is None else out
+        return self._start("all_gather", out, label, _bytes(x), x.contiguous(), out)
+
+    def reduce_scatter(self, x: Tensor, label: Label, out: Tensor | None = None) -> Pending:
+        if self.size == 1:
+            return Pending(x)
+        if x.shape[0] % self.size:
+            raise ValueError(f"cannot scatter {x.shape[0]} rows over {self.size} ranks")
+        out = paddle.empty([x.shape[0] // self.size, *x.shape[1:]], x.dtype) if out is None else out
+        return self._start("reduce_scatter", out, label, _bytes(out), x.contiguous(), out)
+
+    def all_reduce(self, x: Tensor, label: Label, largest: bool = False) -> Pending:
+        """In place."""
+        if self.size == 1:
+            return Pending(x)
+        x = x.contiguous()
+        return self._start("all_reduce", x, label, 2 * _bytes(x) // self.size, x, largest)
+
+    def broadcast(self, x: Tensor, label: Label) -> Pending:
+        """From the group's first rank, in place."""
+        if self.size == 1:
+            return Pending(x)
+        return self._start("broadcast", x, label, _bytes(x) * (self.index == 0), x)
+
+    def all_to_all(self, x: Tensor, send: list[int], receive: list[int], label: Label) -> Pending:
+        if len(send) != self.size or len(receive) != self.size or sum(send) != x.shape[0]:
+            raise ValueError(
+                f"splits {send} and {receive} do not fit {x.shape[0]} rows and {self.size} ranks"
+            )
+        if self.size == 1:
+            return Pending(x)
+        x, out = x.contiguous(), paddle.empty([sum(receive), *x.shape[1:]], x.dtype)
+        row = math.prod(x.shape[1:]) * x.element_size()
+        sent, received = (self._others([rows * row for rows in split]) for split in (send, receive))
+        return self.comm.start(
+            "all_to_all",
+            self.ranks,
+            out,
+            label,
+            sent,
+            lambda e: e.all_to_all(self.ranks, x, out, send, receive),
+            received,
+        )

@@ -1,0 +1,54 @@
+"""Expert parallelism: a MoE block that holds a share of its experts, and a dispatcher to reach the rest."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from paddle import Tensor
+
+from workbench import registry
+from workbench.config import Config
+from workbench.data.batches import Array, Batch
+from workbench.model.layers import Wrapper, weights_of
+from workbench.model.moe import Moe
+from workbench.parallel import tape as tapes
+from workbench.parallel.communicator import Group
+from workbench.parallel.exchange import Exchange
+
+
+class Routed(NamedTuple):
+    """What one layer did with one batch."""
+
+    batch: Batch
+    probabilities: Tensor  # [tokens, experts]
+    experts: Array  # [tokens, top_k]
+    dropped: int
+    padding: int
+
+
+class ExpertParallel(Wrapper):
+    def __init__(self, moe: Moe, group: Group, c: Config, observe: Callable[[Routed], None]) -> None:
+        super().__init__(moe)
+        for weight in weights_of(moe.experts):
+            weight.keep_experts(group.index, group.size)
+        self.group, self.config, self.observe = group, c, observe
+        self.dispatcher = registry.DISPATCHERS[c.dispatch].load()
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        tape = tapes.current()
+        x = tape.cut(x)
+        probabilities = tape.cut(self.inner.probabilities(x))
+        experts, weights = self.inner.choose(probabilities, batch)
+        y, exchange = self.dispatch(x, experts, tape.cut(weights.astype(x.dtype)))
+        self.observe(Routed(batch, probabilities, experts, exchange.dropped, exchange.padding))
+        return y
+
+    def dispatch(self, x: Tensor, experts: Array, weights: Tensor) -> tuple[Tensor, Exchange]:
+        """The block after its router. `x` and `weights` must have been cut."""
+        moe, shared = self.inner, list[Tensor]()
+        exchange = Exchange(moe, self.group, self.config.capacity_factor)
+        if moe.shared is not None and self.config.dual_batch_overlap:
+            exchange.behind = lambda: shared.append(tapes.current().cut(moe.shared(x)))
+        y = self.dispatcher(x, experts, weights, exchange)
+        if moe.shared is not None:
+            y = y + (shared[0] if shared else moe.shared(x))
+        return y, exchange
