@@ -1,0 +1,31 @@
+"""A workbench for DPO ablations on PaddlePaddle. Importing it never loads Paddle: ranks do that."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from workbench.api import ablate, gradients, register, run, score
+from workbench.config import Config
+from workbench.errors import ConfigError, InputError, RunError
+from workbench.results.run import Run
+from workbench.results.store import load
+from workbench.results.study import Study
+from workbench.runner.pool import shutdown
+
+if TYPE_CHECKING:
+    from workbench.ui.bench import Workbench
+
+# Loaded on first use, since widgets and plots take longer to import than all the rest.
+_LAZY = {"Workbench": "workbench.ui.bench"}
+
+__all__ = [
+    "Config", "ConfigError", "InputError", "Run", "RunError", "Study", "Workbench",
+    "ablate", "gradients", "load", "register", "run", "score", "shutdown",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("plots", "ui"):
+        return importlib.import_module(f"workbench.{name}")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'workbench' has no attribute {name!r}")

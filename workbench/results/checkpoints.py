@@ -1,0 +1,185 @@
+"""The checkpoint format: finding a checkpoint, checking it, and reading tensors by global name.
+
+A checkpoint is a folder of `rank-N.safetensors` files and a `checkpoint.json`. Each file holds flat
+fragments of tensors, and lists in its header where each belongs in the whole. The folder is written
+under another name and renamed when whole, so it is complete or absent. See docs/checkpoints.md.
+"""
+
+import collections
+import hashlib
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pydantic
+from safetensors import safe_open
+
+from workbench.config import Config
+from workbench.data.batches import Array
+from workbench.data.schedule import Schedule
+from workbench.errors import InputError, refuse
+from workbench.model.weights import Piece
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+KINDS = ("weight", "first_moment", "second_moment")
+
+
+class Manifest(pydantic.BaseModel):
+    format: int
+    id: str
+    step: int = pydantic.Field(ge=1)  # with the seed, this is also the schedule's and the dropout's state
+    pairs_seen: int
+    data: str  # a hash of those pairs' tokens, in order
+    origin: dict[str, str]  # the starting weights
+    config: dict[str, Any]
+    model_config_json: dict[str, Any]
+    written: float
+    files: dict[str, str]  # name -> SHA-256
+
+
+class Location(NamedTuple):
+    """Elements [first, first + count) of a block of rows and columns of the whole."""
+
+    shape: list[int]
+    rows: list[int]
+    columns: list[int]
+    first: int
+
+
+def location(piece: Piece, first: int) -> Location:
+    return Location(
+        list(piece.shape),
+        [piece.rows.start, piece.rows.stop],
+        [piece.columns.start, piece.columns.stop],
+        first,
+    )
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def data_hash(schedule: Schedule, pairs: int) -> str:
+    state = hashlib.sha256()
+    for index in schedule.order[:pairs]:
+        for part in schedule.examples[index][:3]:
+            state.update(np.append(part, -1).astype("<i8").tobytes())
+    return state.hexdigest()[:16]
+
+
+def _manifest(folder: Path) -> Manifest:
+    try:
+        values = json.loads((folder / MANIFEST).read_bytes())
+        seal = values.pop("seal")
+        if values["format"] != FORMAT:
+            raise ValueError(f"it is not in format {FORMAT}; a later version may have written it")
+        if seal != seal_of(values):
+            raise ValueError("it does not match its own checksum")
+        return Manifest(**values)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{folder / MANIFEST} is damaged: {str(error).partition(chr(10))[0]}") from error
+
+
+def seal_of(values: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, _manifest(folder)
+        self._fragments: dict[str, list[tuple[Any, Location]]] = collections.defaultdict(list)
+
+    @classmethod
+    def find(cls, path: str | Path) -> "Checkpoint":
+        """The checkpoint at `path`, or the newest one below it, with its files checked."""
+        root = Path(path).expanduser().resolve()
+        below = [
+            p
+            for pattern in ("step-*", "*/step-*", "*/*/step-*")
+            for p in root.glob(pattern)
+            if re.fullmatch(r"step-\d+", p.name)
+        ]
+        folders = [root] if (root / MANIFEST).exists() or any(root.glob("rank-*.safetensors")) else below
+        if not folders:
+            raise InputError(f"{path} holds no checkpoint; train with save_steps to write one")
+        found = max(map(cls, folders), key=lambda checkpoint: checkpoint.manifest.written)
+        for name, expected in found.manifest.files.items():
+            file = found.folder / name
+            if (
+                not re.fullmatch(r"rank-\d+\.safetensors", name)
+                or not file.is_file()
+                or file_hash(file) != expected
+            ):
+                raise InputError(f"{file} is damaged or missing; name an earlier checkpoint")
+        return found
+
+    def fragments(self) -> dict[str, list[tuple[Any, Location]]]:
+        """By "kind/name": the open file and the location of each fragment."""
+        if not self._fragments:
+            for name in self.manifest.files:
+                file = safe_open(self.folder / name, "np")
+                for key, where in json.loads(file.metadata()["locations"]).items():
+                    self._fragments[key].append((file, Location(*where)))
+        return self._fragments
+
+    def whole(self, kind: str, name: str) -> Array:
+        shape = self.fragments()[f"{kind}/{name}"][0][1].shape
+        piece = Piece.whole(name, *shape)
+        return self.read(kind, piece, 0, piece.size).reshape(shape)
+
+    def read(self, kind: str, piece: Piece, first: int, count: int) -> Array:
+        """Elements of a flattened piece, however the run that saved them was split."""
+        key, wanted = f"{kind}/{piece.name}", location(piece, first)
+        stored = self.fragments().get(key, [])
+        for file, where in stored:
+            lo = first - where.first
+            if where[:3] == wanted[:3] and 0 <= lo <= file.get_slice(key).get_shape()[0] - count:
+                return file.get_slice(key)[lo : lo + count]
+        whole = np.full((piece.shape[0], math.prod(piece.shape[1:])), np.nan, np.float32)
+        for file, where in stored:
+            values = file.get_tensor(key)
+            whole[slice(*where.rows), slice(*where.columns)].flat[where.first : where.first + len(values)] = (
+                values
+            )
+        values = whole.reshape(piece.shape)[piece.region].ravel()[first : first + count]
+        if np.isnan(values).any():
+            raise InputError(f"{self.folder} lacks the {kind} of {piece.name}")
+        return values
+
+
+def to_resume(c: Config, origin: dict[str, str], schedule: Schedule) -> Checkpoint:
+    """The checkpoint that this run continues, if it can."""
+    assert c.resume_from_checkpoint
+    found = Checkpoint.find(c.resume_from_checkpoint)
+    saved, now = found.manifest, c.model_dump(mode="json")
+
+    def refused(problem: str) -> InputError:
+        return refuse("resume_from_checkpoint", c.resume_from_checkpoint, f"{found.folder} {problem}")
+
+    if saved.origin != origin:
+        what = "shape" if saved.origin["shape"] != origin["shape"] else "starting weights"
+        raise refused(f"is from another model: {saved.config['model']!r} with other {what}")
+    for name in (
+        "lora",
+        "lora_rank",
+        "lora_target_modules",
+        "lora_alpha",
+        "pairs_per_step",
+        "ref_model_update_steps",
+    ):
+        if saved.config[name] != now[name]:
+            raise refused(f"was trained with {name}={saved.config[name]!r}; set that again")
+    if saved.step >= schedule.steps:
+        raise refused(f"is at step {saved.step} already; raise max_steps or num_train_epochs")
+    if saved.pairs_seen != saved.step * c.pairs_per_step or saved.data != data_hash(
+        schedule, saved.pairs_seen
+    ):
+        raise refused(
+            "has seen other pairs than this run would have by then; keep data, seed, shuffle and limits the same"
+        )
+    return found

@@ -1,0 +1,187 @@
+"""The record of one configuration: what was asked, what happened, and what was counted."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import pydantic
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from numpy.typing import NDArray
+
+PHASES = ("reference", "forward", "backward", "optimizer", "communication", "waiting")
+"""They add up to a step. "communication" is the exposed part; "hidden" is reported beside them."""
+
+PURPOSES = (
+    "dispatch",
+    "combine",
+    "routing",
+    "gradients",
+    "parameters",
+    "tensor",
+    "pipeline",
+    "checkpoint",
+    "metrics",
+)
+PASSES = ("reference", "forward", "backward", "recompute", "other")
+
+_REWARDS = ("logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins")
+_TRANSFER = ("step", "during", "rank", "purpose", "pass", "layer", "op")
+
+COLUMNS: dict[str, tuple[str, ...]] = {
+    # copies, dropped and padding count token copies sent to experts in the forward pass
+    "steps": (
+        "step", "loss", "grad_norm", "seconds", "tokens", "warm_up", "learning_rate", "balance_loss",
+        "copies", "dropped", "padding", *_REWARDS, "rewards/accuracies",
+    ),
+    "phases": ("step", "rank", *PHASES, "hidden"),  # seconds
+    # during: step, evaluation, precompute or checkpoint. layer: -1 outside the layers
+    "ledger": (*_TRANSFER, "peer", "bytes_sent"),
+    "calls": (*_TRANSFER, "calls", "bytes_sent", "exposed", "waiting", "hidden"),
+    # the last step. lane: compute (phases), blocked (within them), network (transfers, by purpose)
+    "timeline": ("step", "rank", "lane", "name", "start", "end"),
+    "evaluation": ("step", "pairs", "loss", "token_accuracy", *_REWARDS, "rewards/accuracies"),
+    "pairs": ("split", "step", "origin", "chosen_tokens", "rejected_tokens", *_REWARDS),  # split: train, held-out
+    "extremes": (
+        "split", "step", "origin", "rewards/margins", "prompt",
+        "chosen_pieces", "rejected_pieces", "chosen_rewards", "rejected_rewards",
+    ),
+    "operators": ("rank", "operator", "direction", "seconds"),
+}  # fmt: skip
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become None."""
+    if isinstance(value, Mapping):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Run(pydantic.BaseModel):
+    """Tables are DataFrames: `run.table(name)`, or `run.steps`, `run.comm` and `run.ledger`."""
+
+    model_config = pydantic.ConfigDict(frozen=True)
+
+    id: str = pydantic.Field(pattern=r"^[\w-]+$")
+    key: str  # equal for runs that can stand for each other
+    status: Literal["ok", "failed", "stopped"]
+    error: str | None = None
+    basis: Literal["measured", "emulated", "modelled"]  # of its times
+    order: list[float] = []  # when its study began, and its place there
+    config: dict[str, Any]  # effective values; None where unused
+    given: dict[str, Any]  # what the user set
+    unused: dict[str, str] = {}
+    notices: list[str] = []
+    mathematics: dict[str, Any]  # runs are comparable if this is equal
+    implementations: dict[str, str] = {}
+    registered: list[dict[str, Any]] = []  # the user's code, as a record: it is never run from here
+    architecture: dict[str, Any] = {}
+    data: dict[str, Any] = {}
+    environment: dict[str, Any] = {}
+    peak_memory: list[int] = []  # bytes, by rank
+    parameters: list[str] = []  # names of the fingerprints' rows
+    log: str = ""
+
+    _stored: dict[str, bytes] = pydantic.PrivateAttr(default_factory=dict)  # table -> JSON of its columns
+    _frames: dict[str, Any] = pydantic.PrivateAttr(default_factory=dict)
+    _arrays: dict[str, Any] = pydantic.PrivateAttr(default_factory=dict)
+
+    def with_contents(
+        self, tables: Mapping[str, Sequence[Mapping[str, Any]] | bytes], arrays: Mapping[str, NDArray[Any]]
+    ) -> Self:
+        """Attaches tables, as rows or as stored, and arrays. For whoever makes or loads the run."""
+        for name, rows in tables.items():
+            if isinstance(rows, bytes):
+                self._stored[name] = rows
+            elif rows:
+                self._stored[name] = json.dumps(
+                    {key: json_safe([row[key] for row in rows]) for key in COLUMNS[name]}
+                ).encode()
+        self._arrays.update(arrays)
+        return self
+
+    @property
+    def stored_tables(self) -> dict[str, bytes]:
+        return self._stored
+
+    @property
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Those present of: "gradient 1", "gradient 2" and "update" [parameters, cells]; "ties" with rows
+        (1 or 2, layer, token, *experts); "routing" with rows (step, rank, layer, *experts)."""
+        return self._arrays
+
+    def columns(self, name: str) -> dict[str, list[Any]]:
+        """A table as plain lists, without loading pandas."""
+        if name not in COLUMNS:
+            raise KeyError(f"no table {name!r}; there are {', '.join(COLUMNS)}")
+        return json.loads(self._stored[name]) if name in self._stored else {key: [] for key in COLUMNS[name]}
+
+    def table(self, name: str) -> pd.DataFrame:
+        """One of `COLUMNS`; empty if the run did not record it."""
+        import pandas as pd
+
+        if name not in self._frames:
+            self._frames[name] = pd.DataFrame(self.columns(name))
+        return self._frames[name].copy(deep=False)
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        return self.table("steps")
+
+    @property
+    def ledger(self) -> pd.DataFrame:
+        return self.table("ledger")
+
+    @property
+    def comm(self) -> pd.DataFrame:
+        """Calls and bytes over the whole run."""
+        return (
+            self.table("calls")
+            .groupby(["rank", "purpose", "pass", "op"], as_index=False)[["calls", "bytes_sent"]]
+            .sum()
+        )
+
+    @property
+    def peak_memory_bytes(self) -> int | None:
+        return max(self.peak_memory, default=None)
+
+    @property
+    def oversubscribed(self) -> bool:
+        """More threads than cores: such times are time-sliced."""
+        threads = (
+            self.config["ranks"] // len(self.config.get("hosts") or ".") * (self.config.get("threads") or 1)
+        )
+        return self.basis != "modelled" and threads > self.environment.get("cores", threads)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        fields = {"id", "status", "error", "basis", "config", "unused", "notices", "implementations", "data"}
+        tables = {"steps": self.steps, "comm": self.comm, "evaluation": self.table("evaluation")}
+        extras = {"peak_memory_bytes": self.peak_memory_bytes, "oversubscribed": self.oversubscribed}
+        return json_safe(
+            self.model_dump(include=fields) | extras | {k: t.to_dict("records") for k, t in tables.items()}
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}: {self.status}, {len(self.columns('steps')['step'])} steps{f', {self.error}' * bool(self.error)}>"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from workbench.report.static import run_html
+
+        return run_html(self)

@@ -1,0 +1,105 @@
+"""A study's folder: one file for each run and each timing round, written whole and never changed.
+
+Since no file is shared, any number of notebooks can write to one folder. See docs/results.md.
+"""
+
+import io
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import safetensors.numpy
+
+from workbench.errors import InputError
+from workbench.files import write_atomically
+from workbench.results.run import COLUMNS, Run
+from workbench.results.study import Round, Study
+
+FORMAT = 1
+LARGEST_UNPACKED = 4 * 2**30
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"output_dir={str(folder)!r}: cannot write there ({error.strerror}); choose another"
+        ) from error
+
+
+def _document(model: pydantic.BaseModel) -> bytes:
+    return json.dumps({"format": FORMAT, **model.model_dump(mode="json")}, indent=1).encode()
+
+
+def _values(raw: bytes) -> dict[str, Any]:
+    values = json.loads(raw)
+    if values.pop("format") != FORMAT:
+        raise ValueError(f"it is not in format {FORMAT}; a later version may have written it")
+    return values
+
+
+def write_run(folder: Path, run: Run) -> None:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("run.json", _document(run))
+        archive.writestr("arrays.safetensors", safetensors.numpy.save(run.arrays))
+        for name, table in run.stored_tables.items():
+            archive.writestr(f"tables/{name}.json", table)
+    write_atomically(folder / f"{run.id}.run.zip", buffer.getvalue())
+
+
+def write_round(folder: Path, entry: Round) -> None:
+    write_atomically(folder / "rounds" / f"{entry.id}.json", _document(entry))
+
+
+def read_run(path: Path) -> Run:
+    with zipfile.ZipFile(path) as archive:  # which checks each member against its CRC
+        if sum(member.file_size for member in archive.infolist()) > LARGEST_UNPACKED:
+            raise ValueError("it unpacks to more than 4 GiB")
+        members = {name: archive.read(name) for name in archive.namelist()}
+    run = Run(**_values(members.pop("run.json")))
+    arrays = safetensors.numpy.load(members.pop("arrays.safetensors"))
+    tables = {name: members.pop(key) for name in COLUMNS if (key := f"tables/{name}.json") in members}
+    if members:
+        raise ValueError(f"it holds an unknown member, {next(iter(members))!r}")
+    return run.with_contents(tables, arrays)
+
+
+def read_folder(folder: Path) -> Study:
+    """A damaged file is named in the study's notices, and the rest still load."""
+    notices = []
+
+    def read_all(pattern: str, read: Callable[[Path], Any]) -> list[Any]:
+        found = []
+        for path in sorted(folder.glob(pattern)):
+            try:
+                found.append(read(path))
+            except Exception as error:  # zip, zlib, JSON, pydantic and safetensors each have their own
+                notices.append(
+                    f"{path.relative_to(folder)} is damaged and was left out: {str(error).partition(chr(10))[0]}"
+                )
+        return found
+
+    runs = sorted(read_all("*.run.zip", read_run), key=lambda run: run.order)
+    finished = {run.key for run in runs if run.status == "ok"}
+    runs = [run for run in runs if run.status == "ok" or run.key not in finished]  # a later attempt succeeded
+    rounds = read_all("rounds/*.json", lambda path: Round(**_values(path.read_bytes())))
+    return Study(runs, rounds, folder=folder, notices=notices)
+
+
+def load(folder: str | os.PathLike[str]) -> Study:
+    """Reopens the runs and timing rounds saved in a folder."""
+    path = Path(folder).expanduser()
+    study = read_folder(path)
+    if not study.runs:
+        inner = sorted({str(found.parent) for found in path.glob("*/*.run.zip")})
+        hint = f" Studies below it: {', '.join(inner[:8])}." if inner else ""
+        raise InputError(f"{path} holds no readable run. {' '.join(study.notices)}{hint}".strip())
+    return study

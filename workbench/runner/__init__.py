@@ -1,0 +1,1 @@
+"""Starts ranks, streams their events, and runs ablations."""

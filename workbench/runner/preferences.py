@@ -1,0 +1,71 @@
+"""Rewards and margins, pair by pair, from the log-probabilities that ranks report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.data.batches import Array
+from workbench.data.pairs import Pair
+from workbench.data.tokens import Example, Tokenizer
+
+SHOWN = 8
+"""Pairs kept token by token at each extreme of the margin."""
+
+Row = dict[str, Any]
+
+
+class Preferences:
+    def __init__(
+        self, examples: Sequence[Example], pairs: Sequence[Pair], tokenizer: Tokenizer, beta: float
+    ) -> None:
+        self.examples, self.pairs, self.tokenizer, self.beta = examples, pairs, tokenizer, beta
+        self.rows: list[Row] = []
+        self._extremes: dict[str, list[Row]] = {}
+
+    def responses(self, indices: Sequence[int] | Array, values: Array) -> list[tuple[Array, Array]]:
+        """Flat per-token values as (chosen, rejected) for each pair."""
+        sizes = [
+            len(reply) for i in indices for reply in (self.examples[i].chosen, self.examples[i].rejected)
+        ]
+        parts = np.split(values.astype(np.float64), np.cumsum(sizes)[:-1])
+        return list(zip(parts[::2], parts[1::2], strict=True))
+
+    def add(self, split: str, step: int, indices: Array, policy: Array, reference: Array) -> dict[str, float]:
+        """Records some pairs, and returns their means under the names that TRL and PaddleNLP use."""
+        rewards = self.responses(indices, self.beta * (policy - reference))
+        rows = [
+            {
+                "split": split, "step": step, "origin": self.pairs[i].origin,
+                "chosen_tokens": len(reward[0]), "rejected_tokens": len(reward[1]),
+                "logps/chosen": logps[0].sum(), "logps/rejected": logps[1].sum(),
+                "rewards/chosen": reward[0].sum(), "rewards/rejected": reward[1].sum(),
+                "rewards/margins": reward[0].sum() - reward[1].sum(),
+            }
+            for i, logps, reward in zip(indices, self.responses(indices, policy), rewards, strict=True)
+        ]  # fmt: skip
+        self.rows += rows
+        # Training pairs compete over the whole run; held-out ones are replaced at each evaluation.
+        kept = self._extremes.get(split, []) if split == "train" else []
+        kept += [row | {"example": i, "rewards": r} for row, i, r in zip(rows, indices, rewards, strict=True)]
+        ranked = sorted(kept, key=lambda row: row["rewards/margins"])
+        self._extremes[split] = ranked if len(ranked) <= 2 * SHOWN else ranked[:SHOWN] + ranked[-SHOWN:]
+        means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0] if "/" in name}
+        return means | {"rewards/accuracies": float(np.mean([row["rewards/margins"] > 0 for row in rows]))}
+
+    def extremes(self) -> list[Row]:
+        """The pairs with the worst and best margins, with each token's text and reward."""
+        return [
+            {name: row[name] for name in ("split", "step", "origin", "rewards/margins")}
+            | {"prompt": self.pairs[row["example"]].prompt_text[-2000:]}
+            | {
+                f"{side}_pieces": self.tokenizer.pieces(getattr(self.examples[row["example"]], side))
+                for side in ("chosen", "rejected")
+            }
+            | {
+                f"{side}_rewards": values.round(5).tolist()
+                for side, values in zip(("chosen", "rejected"), row["rewards"], strict=True)
+            }
+            for rows in self._extremes.values()
+            for row in rows
+        ]

@@ -1,0 +1,63 @@
+"""Settings that a worker must make before it imports Paddle, and the measuring of its memory."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import sys
+import warnings
+from pathlib import Path
+
+from workbench.files import cache_dir
+
+# glibc's mallopt parameters, by the variable through which a user may have set them already. Without
+# them, every large tensor is page-faulted afresh.
+_ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
+    "MALLOC_TOP_PAD_": (-2, 2**24),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 2**30),
+}
+
+
+def speed_settings(cpuinfo: str) -> dict[str, str]:
+    settings = {
+        # Paddle's threads and Numba's take turns on the same cores, so neither may spin for long.
+        "KMP_BLOCKTIME": "0",
+        "OMP_WAIT_POLICY": "passive",
+        "GLOG_minloglevel": "2",
+    }
+    if "AuthenticAMD" in cpuinfo and " avx2" in cpuinfo:
+        settings["MKL_DEBUG_CPU_TYPE"] = "5"  # Paddle's MKL otherwise takes a path three times slower
+    return settings
+
+
+def prepare(threads: int) -> None:
+    """Leaves alone what the user has set, but for the thread count, which the Config has settled."""
+    cpuinfo = Path("/proc/cpuinfo")
+    for name, value in speed_settings(cpuinfo.read_text() if cpuinfo.exists() else "").items():
+        os.environ.setdefault(name, value)
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir("kernels")))  # the install may be read-only
+    os.environ["OMP_NUM_THREADS"] = os.environ["NUMBA_NUM_THREADS"] = str(threads)
+    warnings.filterwarnings("ignore", "No ccache found")
+    with contextlib.suppress(AttributeError):  # not glibc
+        for name, (parameter, size) in _ALLOCATOR.items():
+            if name not in os.environ:
+                ctypes.CDLL(None).mallopt(parameter, size)
+
+
+def release_memory() -> None:
+    """Hands freed memory back, and starts the peak afresh, so that each run's figure is its own."""
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory() -> int:
+    """The largest resident size since `release_memory`; off Linux, since the process began."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM"):
+                return int(line.split()[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

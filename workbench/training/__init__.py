@@ -1,0 +1,1 @@
+"""Losses, the training step, the optimizer and checkpoints. Runs in worker processes."""

@@ -1,0 +1,130 @@
+"""Saves and restores a trainer. Each element is stored once, under its global name, by a rank that owns it."""
+
+import json
+import os
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+import paddle
+import safetensors.numpy
+
+from workbench.data.batches import Array
+from workbench.data.schedule import Schedule
+from workbench.errors import InputError
+from workbench.model.layers import weights_of
+from workbench.parallel.communicator import Label
+from workbench.results import checkpoints
+from workbench.results.checkpoints import KINDS, Checkpoint
+from workbench.training.parameters import Bucket, fill, load_frozen, on_host
+from workbench.training.tasks import Task
+from workbench.training.trainer import Trainer
+
+
+def _state(bucket: Bucket) -> dict[str, paddle.Tensor]:
+    """This rank's part of each kind."""
+    return dict(zip(KINDS, [bucket.values[bucket.own], *bucket.moments], strict=True))
+
+
+def _local(bucket: Bucket, span: slice) -> slice:
+    return slice(span.start - bucket.own.start, span.stop - bucket.own.start)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write_own(trainer: Trainer, path: Path) -> None:
+    tensors: dict[str, Array] = {}
+    locations = {}
+    # A reference that has been updated can no longer be had from the model's files.
+    references = dict(zip(weights_of(trainer.policy), weights_of(trainer.reference), strict=True))
+    for bucket in (bucket for bucket in trainer.optimizer.buckets if bucket.speaks):
+        state = {kind: on_host(flat) for kind, flat in _state(bucket).items()}
+        if trainer.config.ref_model_update_steps:
+            flat = paddle.concat(
+                [references[weight].value.flatten().astype("float32") for weight in bucket.weights]
+            )
+            state["reference"] = on_host(flat)[bucket.own]
+        for piece, first, span in bucket.fragments(bucket.own):
+            for kind, values in state.items():
+                tensors[f"{kind}/{piece.name}"] = values[_local(bucket, span)]
+                locations[f"{kind}/{piece.name}"] = checkpoints.location(piece, first)
+    if tensors:
+        safetensors.numpy.save_file(tensors, path, {"locations": json.dumps(locations)})
+        _sync(path)
+
+
+def _finish(task: Task, draft: Path, step: int) -> None:
+    schedule = Schedule.from_arrays(task.job.arrays, task.config.pairs_per_step)
+    seen = min(step * schedule.pairs_per_step, len(schedule.order))
+    values = checkpoints.Manifest(
+        format=checkpoints.FORMAT,
+        id=uuid.uuid4().hex,
+        step=step,
+        pairs_seen=seen,
+        data=checkpoints.data_hash(schedule, seen),
+        origin=task.job["origin"],
+        config=task.config.model_dump(mode="json"),
+        model_config_json=task.job["model_config"],
+        written=time.time(),
+        files={path.name: checkpoints.file_hash(path) for path in sorted(draft.glob("rank-*.safetensors"))},
+    ).model_dump(mode="json")
+    (draft / checkpoints.MANIFEST).write_text(
+        json.dumps(values | {"seal": checkpoints.seal_of(values)}, indent=1)
+    )
+    _sync(draft / checkpoints.MANIFEST)
+    draft.rename(draft.with_name(f"step-{step}"))
+    _sync(draft.parent)
+
+
+def save(task: Task, trainer: Trainer, step: int) -> None:
+    """On several hosts, the folder must be one that they all see."""
+    draft = Path(task.job["checkpoints"]) / f".step-{step}.part"
+    try:
+        draft.mkdir(parents=True, exist_ok=True)
+        _write_own(trainer, draft / f"rank-{task.comm.rank}.safetensors")
+        (draft / f".done-{task.comm.rank}").touch()
+        task.comm.agree()
+        if task.comm.rank == 0:
+            if len(marks := list(draft.glob(".done-*"))) != task.config.ranks:
+                raise OSError("the ranks do not all see this folder; use a shared file system")
+            for mark in marks:
+                mark.unlink()
+            _finish(task, draft, step)
+    except (OSError, safetensors.SafetensorError) as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise InputError(
+            f"could not write the checkpoint of step {step} in {draft.parent}: {error}"
+        ) from error
+    task.comm.agree()
+
+
+def restore(task: Task, trainer: Trainer) -> int:
+    """Returns the step that was reached. The reference stays the original model unless it had been updated."""
+    found = Checkpoint(Path(task.job["resume"]))
+    for bucket in trainer.optimizer.buckets:
+        # Experts and shards are read by their owners. Dense state is read once, and broadcast.
+        shared = not (bucket.sharded or bucket.weights[0].stack)
+        for kind, flat in _state(bucket).items():
+            for piece, first, span in bucket.fragments(bucket.own):
+                target = flat[_local(bucket, span)]
+                if not shared or bucket.group.index == 0:
+                    fill(target, np.asarray(found.read(kind, piece, first, span.stop - span.start)))
+                if shared:
+                    bucket.group.broadcast(target, Label("checkpoint")).wait()
+                task.comm.pulse.beats += 1
+        bucket.start_sharing("parameters").wait()
+        bucket.publish()
+    if task.config.ref_model_update_steps:
+        for weight in weights_of(trainer.reference):
+            load_frozen(
+                weight, lambda piece: found.read("reference", piece, 0, piece.size), task.config.dtype
+            )
+    return found.manifest.step

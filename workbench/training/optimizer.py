@@ -1,0 +1,71 @@
+"""AdamW over buckets: gradient reduction behind backward, one global norm, and the rate's schedule."""
+
+import collections
+import math
+
+import paddle
+
+from workbench.config import Config
+from workbench.model.ops import Ops
+from workbench.parallel.communicator import Communicator, Label, Pending
+from workbench.training.parameters import Bucket
+from workbench_kernels.adamw import Slot
+
+
+def learning_rate(c: Config, step: int, steps: int) -> float:
+    """The rate of a step counted from 1. As in PaddleNLP and transformers, warm-up starts at 0."""
+    assert c.learning_rate is not None
+    done = step - 1
+    if done < c.warmup_steps:
+        return c.learning_rate * done / c.warmup_steps
+    progress = (done - c.warmup_steps) / max(1, steps - c.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return c.learning_rate * factors[c.lr_scheduler_type]
+
+
+class Optimizer:
+    def __init__(self, buckets: list[Bucket], ops: Ops, c: Config, comm: Communicator) -> None:
+        self.buckets, self.ops, self.config, self.comm = buckets, ops, c, comm
+        self._left = collections.Counter[int]()
+        self._reductions: list[Pending] = []
+
+    def after_backward(self, layer: int) -> None:
+        """Once the step's last batch has left a layer, its gradients travel while backward goes on."""
+        self._left[layer] += 1
+        if self._left[layer] == self.config.micro_batches * (1 + self.config.dual_batch_overlap):
+            self._reduce(layer)
+
+    def finish_reduction(self) -> None:
+        self._reduce(-1)
+        self._left.clear()
+        while self._reductions:
+            self._reductions.pop(0).wait()
+
+    def _reduce(self, layer: int) -> None:
+        self._reductions += [bucket.start_reduction() for bucket in self.buckets if bucket.layer == layer]
+        if any(reduction.in_flight for reduction in self._reductions):
+            self.comm.keep_moving()
+
+    def update(self, step: int, rate: float) -> float:
+        """Returns the gradient norm before clipping."""
+
+        def global_norm(squares: list[float]) -> float:
+            own = sum(square / bucket.copies for square, bucket in zip(squares, self.buckets, strict=True))
+            total = self.comm["world"].all_reduce(paddle.full([1], own, "float64"), Label("metrics")).wait()
+            return math.sqrt(float(total))
+
+        slots = [
+            Slot(
+                b.values[b.own],
+                b.gradients[b.own],
+                b.moments[0],
+                b.moments[1],
+                self.config.weight_decay * b.decays,
+            )
+            for b in self.buckets
+        ]
+        norm = self.ops.adamw(slots, step, rate, self.config.max_grad_norm, global_norm)
+        for bucket, pending in [(bucket, bucket.start_sharing("parameters")) for bucket in self.buckets]:
+            pending.wait()
+            bucket.publish()
+        return norm
