@@ -1,0 +1,81 @@
+"""Ready-made studies. Each fits two cores and needs no download."""
+
+import dataclasses
+from typing import Any
+
+from workbench.config import KERNELS, Config
+from workbench.runner.plan import Design
+
+TOP_K = "model_overrides.num_experts_per_tok"
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Run one with `wb.ablate(recipe.base, recipe.axes, design=recipe.design)`."""
+
+    name: str
+    question: str
+    base: Config
+    axes: dict[str, list[Any]]
+    design: Design = "grid"
+
+
+STUDIES: dict[str, Recipe] = {
+    "dispatch": Recipe(
+        "All-gather or all-to-all",
+        "Over a slow link, when does sending tokens only to their experts beat sending them to everyone?",
+        Config(ranks=2, link="1GbE"),
+        {TOP_K: [1, 4], "dispatch": ["allgather", "alltoallv"]},
+    ),
+    "dispatchers": Recipe(
+        "All four dispatchers",
+        "At top-4, what does padding cost, and what does sending each token once to a rank save?",
+        Config(ranks=2, link="1GbE", model_overrides={"num_experts_per_tok": 4}),
+        {"dispatch": ["allgather", "alltoallv", "alltoallv_dedup", "alltoall_padded"]},
+    ),
+    "overlap": Recipe(
+        "Overlapping the exchange",
+        "How much of the exchange can hide behind the other half of the batch?",
+        Config(ranks=2, link="1GbE"),
+        {"dual_batch_overlap": [False, True]},
+    ),
+    "fusions": Recipe(
+        "Fused kernels, one after another",
+        "What does each fused kernel add to the ones before it?",
+        Config(fused=False, max_steps=4, rounds=6),
+        {toggle: [False, True] for toggle in KERNELS},
+        "cumulative",
+    ),
+    "memory": Recipe(
+        "Time against memory",
+        "What do recomputation, micro-batches, a shared prompt and packing each cost or save?",
+        Config(max_steps=4),
+        {
+            "recompute": [False, True],
+            "micro_batches": [1, 4],
+            "share_prompt": [True, False],
+            "packing": [True, False],
+        },
+        "one-at-a-time",
+    ),
+    "splitting": Recipe(
+        "Splitting the model",
+        "On two ranks, is it better to split the batch, the matrices or the layers?",
+        Config(model="tiny-dense", ranks=2, link="1GbE", micro_batches=2),
+        {"tensor_parallel_degree": [1, 2], "pipeline_parallel_degree": [1, 2]},
+        "one-at-a-time",
+    ),
+    "objectives": Recipe(
+        "Objectives",
+        "Which loss separates held-out pairs soonest?",
+        Config(model="tiny-dense", eval_data=0.1, max_steps=20, eval_steps=5, rounds=0),
+        {"loss_type": ["sigmoid", "ipo", "hinge", "simpo"]},
+    ),
+    "trainers": Recipe(
+        "PaddleNLP's trainer or this one",
+        "Does the native trainer give PaddleNLP's gradients, and how much sooner?",
+        Config(model="tiny-dense", max_steps=4, rounds=6),
+        {"trainer": ["paddlenlp", "native"]},
+    ),
+}
+DEFAULT = "dispatch"
