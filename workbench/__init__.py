@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.api import ablate, gradients, register, run, score
 from workbench.config import Config
+from workbench.config_text import load_config
 from workbench.errors import ConfigError, InputError, RunError
 from workbench.results.run import Run
 from workbench.results.store import load
@@ -19,7 +20,7 @@ _LAZY = {"Workbench": "workbench.ui.bench"}
 
 __all__ = [
     "Config", "ConfigError", "InputError", "Run", "RunError", "Study", "Workbench",
-    "ablate", "gradients", "load", "register", "run", "score", "shutdown",
+    "ablate", "gradients", "load", "load_config", "register", "run", "score", "shutdown",
 ]  # fmt: skip
 
 

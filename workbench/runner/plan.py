@@ -99,6 +99,7 @@ def make_plan(
     design: Design = "grid",
     *,
     trains: bool = True,
+    local: bool = True,
 ) -> Plan:
     """Raises for a bad value, an option that no run reads, or a plan with nothing possible in it."""
     bases = [base] if isinstance(base, Config) else list(base)
@@ -111,7 +112,8 @@ def make_plan(
     for config, changes in candidates:
         try:
             resolved = resolve(config.replace(**changes))
-            _check_machine(resolved, trains)
+            if local:
+                _check_machine(resolved, trains)
             possible.append(resolved)
         except ImpossibleError as error:
             refused.append((changes or config.given(), str(error)))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 from workbench import registry
@@ -17,8 +18,9 @@ from workbench.errors import refuse
 from workbench.model.architecture import Architecture
 from workbench.model.stored import WeightFiles, draw
 from workbench.model.weights import Piece
-from workbench.parallel.communicator import Communicator, Pulse
+from workbench.parallel.communicator import Communicator, Label, Pulse
 from workbench.parallel.engine import Engine
+from workbench.parallel.grid import Grid
 from workbench.parallel.link import Wire, parse_link
 from workbench.rules import grid_of
 from workbench.runner import process
@@ -102,6 +104,14 @@ class Worker:
         if self.on_gpu:
             paddle.device.cuda.empty_cache()
         return Message("done", {"peak_memory": peak})
+
+    def collect(self, raw: bytes) -> list[bytes]:
+        """Every rank's bytes, on every rank. For records, when no notebook is listening; it is not booked."""
+        comm = Communicator(self.engine, Grid(self.engine.size if self.engine else 1))
+        words = np.zeros(comm.agree(len(raw)) // 4 + 2, np.int32)
+        words[0], words[1:].view(np.uint8)[: len(raw)] = len(raw), np.frombuffer(raw, np.uint8)
+        rows = comm["world"].all_gather(paddle.to_tensor(words[None]), Label("metrics")).wait().numpy()
+        return [row[1:].tobytes()[: row[0]] for row in rows]
 
     def _task(self, job: Message) -> Task:
         c = Config(**job["config"])

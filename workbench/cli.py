@@ -1,0 +1,39 @@
+"""The `workbench` command. Exit status: 0, 1 for a failed run, 2 for bad input."""
+
+import sys
+import warnings
+
+import typer
+
+from workbench.commands import inspect, lab, train
+from workbench.commands.options import note
+from workbench.errors import InputError, RunError
+
+app = typer.Typer(
+    help="DPO ablations on real ranks, with counted bytes, intervals and gradient checks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+COMMANDS = [
+    train.run,
+    train.ablate,
+    train.score,
+    train.report,
+    inspect.data,
+    inspect.settings,
+]
+for command in COMMANDS:
+    app.command()(command)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab.lab)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
+    try:
+        app()
+    except (InputError, RunError, OSError) as error:
+        note(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""The commands of `workbench`, each a thin layer over the Python functions."""

@@ -1,0 +1,86 @@
+"""run, ablate, score and report."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import workbench as wb
+from workbench.commands.options import (
+    AsJson, ConfigFile, ReportFile, Sets, Varies, axes_from, config_from, note, print_json, print_table,
+)  # fmt: skip
+from workbench.errors import InputError
+from workbench.runner import external
+from workbench.runner.plan import Design
+
+_SHOWN = ["step_seconds", "speedup", "speedup_low", "speedup_high", "bytes_per_step", "peak_memory_bytes", "parity", "basis"]
+
+
+def run(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -> None:
+    """Train one configuration. Under mpiexec, srun or paddle.distributed.launch, be one of its ranks."""
+    config = config_from(file, sets)
+    result = external.run(config, launcher) if (launcher := external.detect()) else wb.run(config)
+    if result is None:  # another rank speaks for the run
+        return
+    if as_json:
+        print_json(result.to_dict())
+    elif len(result.steps):
+        print_table(result.steps[["step", "loss", "grad_norm", "seconds", "tokens", "rewards/margins"]])
+    for line in [*result.notices, f"Times are {result.basis}. Saved in {result.config['output_dir']}"]:
+        note(line)
+    if result.status != "ok":
+        note(f"error: {result.error or result.status}")
+        raise typer.Exit(1)
+
+
+def check_report_path(path: Path | None) -> None:
+    """Before the study, not after it."""
+    if path and (path.is_dir() or not path.absolute().parent.is_dir()):
+        raise InputError(f"--report {path}: name a file in a folder that exists")
+
+
+def show_study(study: wb.Study, as_json: bool, report: Path | None) -> None:
+    if as_json:
+        print_json(study.to_dict())
+    else:
+        print_table(study.table()[_SHOWN], index=True)
+        print("", *study.findings(), sep="\n")
+    for notice in study.notices:
+        note(notice)
+    if report:
+        note(f"Wrote {study.report(report)}")
+
+
+def ablate(
+    file: ConfigFile = None,
+    sets: Sets = None,
+    varies: Varies = None,
+    design: Annotated[Design, typer.Option(help="How the axes combine.")] = "grid",
+    fresh: Annotated[bool, typer.Option("--fresh", help="Run again what the study's folder already holds.")] = False,
+    report: ReportFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run several configurations, and compare their time, bytes and gradients."""
+    check_report_path(report)
+    study = wb.ablate(config_from(file, sets), axes_from(varies), design=design, fresh=fresh)
+    show_study(study, as_json, report)
+    note(f"Saved in {study.folder}")
+    if any(run.status != "ok" for run in study):
+        raise typer.Exit(1)
+
+
+def score(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -> None:
+    """Print each pair's token counts and log-probabilities under the model."""
+    table = wb.score(config_from(file, sets))
+    print_json(table.to_dict("records")) if as_json else print(table.round(4).to_string())
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(help="A study's folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path("report.html"),
+) -> None:
+    """Build the HTML report of a saved study."""
+    study = wb.load(folder)
+    for notice in study.notices:
+        note(notice)
+    note(f"Wrote {study.report(output)}")

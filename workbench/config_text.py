@@ -1,0 +1,117 @@
+"""Settings as people write them: in a JSON or YAML file, or after `--set` and `--vary`."""
+
+import json
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from workbench.config import Config
+from workbench.data.text import decode
+from workbench.errors import ConfigError
+
+LARGEST_FILE = 2**20
+DEEPEST = 16
+
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|#[^\n]*|/\*.*?\*/', re.DOTALL)
+_TEXT_FIELDS = ("model", "data", "chat_template", "output_dir", "resume_from_checkpoint", "hosts", "columns")
+
+
+def key_name(key: str) -> str:
+    """`Max-Steps` is `max_steps`. What follows a dot belongs to the user, and stays as it is."""
+    field, dot, inner = key.strip().partition(".")
+    return re.sub(r"[\s-]+", "_", field.lower()) + dot + inner
+
+
+def scalar(key: str, text: str) -> Any:
+    """An unquoted value. YAML's own rules would read `1e-6` as text and `010` as eight."""
+    word, field = text.strip().lower(), key.partition(".")[0]
+    if word in ("", "~", "null") or (word == "none" and field not in ("sharding", "chat_template")):
+        return None
+    if field in _TEXT_FIELDS:
+        return text.strip()
+    if _NUMBER.fullmatch(word) and len(word) < 100:
+        return int(word) if word.lstrip("+-").isdecimal() else float(word)
+    return _WORDS.get(word, text.strip())
+
+
+def parse_value(key: str, text: str) -> Any:
+    """A command-line value: JSON if it looks like a list, an object or a quoted string."""
+    if text.lstrip()[:1] in ("[", "{", '"') and not (key == "chat_template" and text.lstrip()[:1] == "{"):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return _parse(text, f"the value of {key}", key)
+    return scalar(key, text)
+
+
+def parse_axis(key: str, text: str) -> list[Any]:
+    """`a,b,c`, or one JSON list."""
+    if text.lstrip().startswith("["):
+        return parse_value(key, text)
+    if not all(part.strip() for part in text.split(",")):
+        raise ConfigError(f"{key}={text!r}: an axis has an empty value; write null for the default")
+    return [parse_value(key, part) for part in text.split(",")]
+
+
+def _convert(node: yaml.Node, key: str, origin: str, budget: list[int], depth: int = 0) -> Any:
+    budget[0] -= 1  # aliases can make a small file unfold without end
+    if depth > DEEPEST or budget[0] < 0:
+        raise ConfigError(f"{origin} is too large or too deeply nested for a config")
+    if isinstance(node, yaml.SequenceNode):
+        return [_convert(item, key, origin, budget, depth + 1) for item in node.value]
+    if not isinstance(node, yaml.MappingNode):
+        return node.value if node.style else scalar(key, node.value)  # type: ignore[attr-defined]
+    found: dict[str, Any] = {}
+    for name_node, value in node.value:
+        name = str(name_node.value) if key else key_name(str(name_node.value))
+        if name in found:
+            raise ConfigError(f"{origin}, line {name_node.start_mark.line + 1}: {name} is given twice; keep one")
+        found[name] = _convert(value, key or name, origin, budget, depth + 1)
+    return found
+
+
+def _parse(text: str, origin: str, key: str = "") -> Any:
+    bare = _STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    if bare.lstrip().startswith("{") and '"' in bare:  # JSON is YAML, but for its comments and tabs
+        text = bare.replace("\t", " ")
+    try:
+        node = yaml.compose(text, yaml.BaseLoader)  # builds no objects, whatever the tags say
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise ConfigError(f"{origin}{where}: not JSON or YAML ({getattr(error, 'problem', None) or error})") from None
+    return {} if node is None else _convert(node, key, origin, [100_000])
+
+
+def read_values(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            raw = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
+    if len(raw) > LARGEST_FILE:
+        raise ConfigError(f"{path} is over 1 MiB, too large for a config; is it the data file?")
+    values = _parse(decode(raw, str(path)), str(path))
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold settings as `key: value` pairs, or one JSON object")
+    return values
+
+
+def load_config(path: str | os.PathLike[str] | None, /, **changes: Any) -> Config:
+    """A JSON or YAML file of settings, or PaddleNLP's dpo_argument.json, with any changes on top."""
+    values = read_values(path) if path else {}
+    if values.keys() - Config.settings().keys():
+        from workbench.handoff.launch_file import is_launch_file, read_launch_file
+
+        if is_launch_file(values):
+            config, left = read_launch_file(values)
+            values = config.given()
+            if left:
+                warnings.warn(f"Not carried over from {path}:\n  " + "\n  ".join(left), stacklevel=2)
+    return Config(**values | changes)
