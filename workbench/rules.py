@@ -9,10 +9,10 @@ from workbench import registry
 from workbench.config import KERNELS, TOGGLES, Config
 from workbench.errors import impossible, refuse
 from workbench.model.architecture import Architecture, read_architecture
+from workbench.model.describe import paddlenlp_gap
 from workbench.model.source import PRESETS, find_model
 from workbench.parallel.grid import Grid
 
-STOCK_FAMILIES = ("llama", "qwen2", "qwen2_moe", "mixtral")
 STOCK_LOSSES = ("sigmoid", "hinge", "ipo", "kto_pair", "sppo_hard", "nca_pair", "dpop", "or", "orpo", "simpo")
 
 # What PaddleNLP's trainer cannot do here: field -> (the one value that works, why).
@@ -22,14 +22,13 @@ _STOCK_LIMITS: dict[str, tuple[Any, str]] = {
     "device": ("cpu", "it is run here in one CPU process"),
     "micro_batches": (1, "it would average over micro-batches and not over pairs"),
     "share_prompt": (True, "its rows always share the prompt"),
-    "lora": (False, "its adapters start from other random values, so nothing could be compared"),
+    "lora": (False, "it is run here with all weights trained"),
     "f_divergence_type": ("reverse_kl", "it has no f-divergences"),
     "ld_alpha": (None, "it has no length damping"),
     "loss_weights": (None, "it takes one loss"),
     "hidden_dropout": (0.0, "its models have no such dropout"),
     "router_aux_loss_coef": (0.0, "its DPO criterion leaves the balance loss out"),
     "precompute_reference": (False, "it runs the reference at every step"),
-    "recompute": (False, "it is run here as the plain baseline"),
     "eval_data": (None, "it is run here for timing and parity only"),
     "save_steps": (0, "its checkpoints are pickles in another layout"),
     "resume_from_checkpoint": (None, "it cannot read this workbench's checkpoints"),
@@ -111,6 +110,8 @@ def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str
         yield [*dispatch, "record_routing", "router_aux_loss_coef"], "the model has no experts"
     if c.trainer == "paddlenlp":
         yield dispatch, "PaddleNLP has no dispatcher"
+        if model.family == "mixtral":
+            yield ["fuse_attention_qkv", "fuse_attention_ffn"], "PaddleNLP's mixtral never joins projections"
     if "capacity_factor" not in registry.DISPATCHERS[c.dispatch].reads:
         yield ["capacity_factor"], f"{c.dispatch} drops nothing"
     if c.tensor_parallel_degree == 1:
@@ -131,12 +132,7 @@ def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str
 def unavailable(c: Config) -> dict[str, str]:
     """The toggles that cannot be on under this Config, and why."""
     if c.trainer == "paddlenlp":
-        return dict.fromkeys(TOGGLES, _ON_CPU) | {
-            "use_fused_adamw": "PaddleNLP runs Paddle's own AdamW",
-            **dict.fromkeys(
-                ["fuse_attention_qkv", "fuse_attention_ffn"], "PaddleNLP is run here as the plain baseline"
-            ),
-        }
+        return dict.fromkeys(KERNELS, _ON_CPU) | {"use_fused_adamw": "PaddleNLP runs Paddle's own AdamW"}
     if c.tensor_parallel_degree > 1 and not c.tensor_parallel_output:
         return {
             "use_fused_head_and_loss_fn": "tensor_parallel_output=False gathers the logits that it never builds"
@@ -219,8 +215,8 @@ def _refusals(c: Config, model: Architecture) -> Iterator[tuple[str, str]]:
         if not {"q_proj", "k_proj", "v_proj", "o_proj"} & set(c.lora_target_modules):
             yield "lora_target_modules", "routed experts get no adapters; name an attention projection"
     if c.trainer == "paddlenlp":
-        if model.family not in STOCK_FAMILIES or model.rope_scaling or model.output_bias:
-            yield "model", f"PaddleNLP runs {', '.join(STOCK_FAMILIES)}, unscaled; use trainer='native'"
+        if gap := paddlenlp_gap(model):
+            yield "model", f"{gap}; use trainer='native'"
         if len(c.losses) > 1 or c.losses[0] not in STOCK_LOSSES:
             yield "loss_type", f"PaddleNLP has one of {', '.join(STOCK_LOSSES)}; use trainer='native'"
         for field, (allowed, reason) in _STOCK_LIMITS.items():

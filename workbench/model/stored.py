@@ -1,21 +1,19 @@
 """Reads pieces of weights from a model's files, or draws them from the seed. Needs no Paddle."""
 
-import dataclasses
 import hashlib
-import math
 import pickle
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from workbench.data.batches import Array
 from workbench.errors import InputError
 from workbench.model.architecture import Architecture
+from workbench.model.names import Layout
 from workbench.model.weights import Piece
 
 
@@ -32,81 +30,6 @@ def draw(piece: Piece, model: Architecture, seed: int) -> Array:
     if "lora_B" in piece.name or len(piece.shape) == 1:
         return np.full(piece.shape, "norm" in piece.name, np.float32)[piece.region]
     return random.standard_normal(piece.shape, np.float32)[piece.region] * np.float32(model.init_scale)
-
-
-def named_shapes(model: Architecture) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Every weight of the model, under its global name."""
-    hidden, q, kv = model.hidden, model.heads * model.head_width, model.kv_heads * model.head_width
-    yield "model.embed_tokens.weight", (model.vocab, hidden)
-    for layer in range(model.layers):
-        shapes: dict[str, tuple[int, ...]] = {
-            "input_layernorm": (hidden,),
-            "post_attention_layernorm": (hidden,),
-        }
-        shapes |= {
-            f"self_attn.{kind}_proj": (size, hidden) for kind, size in (("q", q), ("k", kv), ("v", kv))
-        }
-        shapes["self_attn.o_proj"] = (hidden, q)
-        if model.qk_norm:
-            shapes |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], (model.head_width,))
-        mlps = {"mlp": model.mlp_width}
-        if layer in model.moe_layers:
-            shapes["mlp.gate"] = (model.experts, hidden)
-            mlps = {f"mlp.experts.{expert}": model.expert_width for expert in range(model.experts)}
-            if model.shared_width:
-                shapes["mlp.shared_expert_gate"], mlps["mlp.shared_expert"] = (1, hidden), model.shared_width
-        for mlp, width in mlps.items():
-            shapes |= {f"{mlp}.gate_proj": (width, hidden), f"{mlp}.up_proj": (width, hidden)}
-            shapes[f"{mlp}.down_proj"] = (hidden, width)
-        for name, shape in shapes.items():
-            yield f"model.layers.{layer}.{name}.weight", shape
-            if re.fullmatch(r"self_attn\.._proj", name) and (
-                model.output_bias if "o_" in name else model.qkv_bias
-            ):
-                yield f"model.layers.{layer}.{name}.bias", shape[:1]
-    yield "model.norm.weight", (hidden,)
-    if not model.tied:
-        yield "lm_head.weight", (model.vocab, hidden)
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """Where a named weight lies in a family's own files."""
-
-    key: str
-    shape: tuple[int, ...]  # of the stored tensor, were it not transposed
-    expert: int | None = None  # index into a stack
-    first_row: int = 0
-    transposed: bool = False
-
-
-def place(name: str, shape: tuple[int, ...], model: Architecture, paddlenlp: bool = False) -> Place:
-    key, expert = name, re.fullmatch(r"(.*)\.mlp\.experts\.(\d+)\.(gate|up|down)_proj\.weight", name)
-    if model.family == "granitemoe" and expert:
-        layer, number, kind = expert[1], int(expert[2]), expert[3]
-        if kind == "down":
-            return Place(f"{layer}.block_sparse_moe.output_linear.weight", (model.experts, *shape), number)
-        stack = (model.experts, 2 * shape[0], shape[1])
-        return Place(
-            f"{layer}.block_sparse_moe.input_linear.weight", stack, number, shape[0] * (kind == "up")
-        )
-    if model.family == "granitemoe":
-        key = key.replace(".mlp.gate.", ".block_sparse_moe.router.layer.")
-    if model.family == "mixtral":
-        for old, new in {
-            ".mlp.": ".block_sparse_moe.",
-            "gate_proj": "w1",
-            "down_proj": "w2",
-            "up_proj": "w3",
-        }.items():
-            key = key.replace(old, new)
-    if paddlenlp:  # names begin with the family, and matrices are [inputs, outputs]
-        return Place(
-            re.sub(r"^model\.", f"{model.family}.", key),
-            shape,
-            transposed=len(shape) == 2 and "embed" not in key,
-        )
-    return Place(key, shape)
 
 
 class _ArraysOnly(pickle.Unpickler):
@@ -154,14 +77,20 @@ class WeightFiles:
             except (SafetensorError, OSError) as error:
                 raise InputError(f"{path} is not a readable safetensors file: {error}") from error
             self.tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        self.paddlenlp = f"{model.family}.embed_tokens.weight" in self.tensors
+        keys = " ".join(self.tensors)
+        self.layout = Layout(
+            model,
+            f"{model.family}.norm.weight" in self.tensors,
+            ".qkv_proj." in keys,
+            ".gate_up_fused" in keys,
+        )
+        if model.tied and "lm_head.weight" in self.tensors:  # a tied pair may be saved under either name
+            words = self.layout.place("model.embed_tokens.weight", (model.vocab, model.hidden)).key
+            self.tensors.setdefault(words, self.tensors.pop("lm_head.weight"))
 
     def check(self, overridden: bool) -> None:
         """Every weight is there in its shape, and none is left over that the decoder would ignore."""
-        wanted = {}
-        for name, shape in named_shapes(self.model):
-            where = place(name, shape, self.model, self.paddlenlp)
-            wanted[where.key] = where.shape[:: -1 if where.transposed else 1]
+        wanted = {where.key: where.shape for _, _, where in self.layout.places()}
         for key, shape in wanted.items():
             if key not in self.tensors:
                 raise InputError(
@@ -183,21 +112,23 @@ class WeightFiles:
         for key in self.tensors.keys() - wanted.keys():
             layer = re.search(r"layers\.(\d+)\.", key)
             cut_off = overridden and layer and int(layer[1]) >= self.model.layers
-            if not (cut_off or key == "lm_head.weight" or key.endswith("inv_freq")):
+            if not (cut_off or key.endswith("inv_freq")):
                 raise InputError(
                     f"{self.folder} holds {key}, which a {self.model.family} decoder does not implement"
                 )
 
     def read(self, piece: Piece) -> Array:
-        where = place(piece.name, piece.shape, self.model, self.paddlenlp)
-        rows, *columns = piece.region
-        region = (slice(rows.start + where.first_row, rows.stop + where.first_row), *columns)
-        tensor = self.tensors[where.key]
+        where = self.layout.place(piece.name, piece.shape)
+        rows, tensor = where.rows[piece.region[0]], self.tensors[where.key]
+        if not piece.size:
+            return np.empty(0, np.float32)
+        region = (slice(int(rows[0]), int(rows[-1]) + 1), *piece.region[1:])
         if where.expert is not None:
             values = tensor[(slice(where.expert, where.expert + 1), *region)][0]
         else:
             values = tensor[region[::-1]].T if where.transposed else tensor[region]
+        if len(values) > len(rows):  # interleaved with another projection
+            values = values[rows - rows[0]]
         if values.dtype == np.uint16:  # how Paddle stores bfloat16
             values = values.view(ml_dtypes.bfloat16)
-        assert math.prod(values.shape) == piece.size
         return values.astype(np.float32)

@@ -38,6 +38,7 @@ def prepare(threads: int) -> None:
     for name, value in speed_settings(cpuinfo.read_text() if cpuinfo.exists() else "").items():
         os.environ.setdefault(name, value)
     os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir("kernels")))  # the install may be read-only
+    os.environ.setdefault("PPNLP_HOME", str(cache_dir("paddlenlp")))  # and so may the home folder
     os.environ["OMP_NUM_THREADS"] = os.environ["NUMBA_NUM_THREADS"] = str(threads)
     warnings.filterwarnings("ignore", "No ccache found")
     with contextlib.suppress(AttributeError):  # not glibc
