@@ -1,15 +1,40 @@
-"""A study's figures as DataFrames."""
+"""A study's figures as DataFrames, and as CSV."""
+
+from typing import Any
 
 import pandas as pd
 
-from workbench.results.run import Run
+from workbench.results.run import COLUMNS, Run
 from workbench.results.study import Study
+
+
+def gather(study: Study, table: str) -> pd.DataFrame:
+    """One table of all runs, with each run's label in the column "run"."""
+    frames = {
+        label: run.table(table)
+        for run, label in zip(study, study.labels, strict=True)
+        if table in run.stored_tables
+    }
+    if not frames:
+        return pd.DataFrame(columns=["run", *COLUMNS[table]])
+    return pd.concat(frames, names=["run"]).reset_index(0).reset_index(drop=True)
+
+
+def step_weight(run: Run) -> float:
+    """Turns a sum over a run's transfers into that of all ranks in a mean step.
+
+    A forecast may list only some ranks, each of which stands for as many others.
+    """
+    steps = len(run.columns("steps")["step"])
+    listed = len(set(run.columns("phases")["rank"])) if run.basis == "modelled" else 0
+    return (run.config["ranks"] / listed if listed else 1) / steps if steps else float("nan")
 
 
 def bytes_per_step(run: Run) -> float:
     """Sent by all ranks together, in a mean training step."""
-    calls, steps = run.table("calls"), len(run.steps)
-    return float(calls.loc[calls["during"] == "step", "bytes_sent"].sum()) / steps if steps else float("nan")
+    calls = run.columns("calls")
+    sizes = zip(calls["bytes_sent"], calls["during"], strict=True)
+    return sum(size for size, during in sizes if during == "step") * step_weight(run)
 
 
 def summary(study: Study) -> pd.DataFrame:
@@ -23,6 +48,7 @@ def summary(study: Study) -> pd.DataFrame:
             "speedup": row.speedup and row.speedup.ratio,
             "speedup_low": row.speedup and row.speedup.low,
             "speedup_high": row.speedup and row.speedup.high,
+            "significant": bool(row.speedup and row.speedup.winner),  # after Holm's correction
             "tokens_per_second": row.timing and row.timing.tokens_per_second,
             "bytes_per_step": bytes_per_step(row.run),
             "peak_memory_bytes": row.run.peak_memory_bytes,
@@ -34,3 +60,14 @@ def summary(study: Study) -> pd.DataFrame:
         for row, settings in zip(study.comparisons, study.settings, strict=True)
     ]
     return pd.DataFrame(rows, index=pd.Index(study.labels, name="run"))
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+    risky = isinstance(cell, str) and (cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in ("=", "+", "-", "@"))
+    return f"'{cell}" if risky else cell
+
+
+def to_csv(study: Study) -> str:
+    """`study.table()`, safe to open in a spreadsheet."""
+    return summary(study).reset_index().map(_inert).to_csv(index=False)

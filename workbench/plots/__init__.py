@@ -1,0 +1,171 @@
+"""Panels: `plots.step_time(study)` is a matplotlib Figure, and `plots.step_time.data(study)` its DataFrame.
+
+This file only lists them. matplotlib and pandas are loaded by the first one that is drawn.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import InputError
+from workbench.results.reproduce import design_of
+from workbench.results.run import Run
+from workbench.results.study import Study
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from workbench.parallel.grid import Grid
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+    """The module `plots._<section>` has a function `<name>` for the data, and one `draw_<name>`."""
+
+    name: str
+    title: str
+    section: str
+    per_run: bool
+    needs: str  # said in place of the figure when there is nothing to show
+    _test: Callable[[Study], bool] = dataclasses.field(repr=False)
+
+    def applies(self, study: Study | Run) -> bool:
+        """Whether there is anything to show."""
+        return self._test(_as_study(study))
+
+    def data(self, study: Study | Run, run: Run | int | str | None = None) -> pd.DataFrame:
+        """What the figure shows, in seconds and bytes; empty if the panel does not apply."""
+        import pandas as pd
+
+        shown, _ = self._choose(_as_study(study), run)
+        return self._function(self.name)(shown) if self.applies(shown) else pd.DataFrame()
+
+    def draw(self, study: Study | Run, run: Run | int | str | None = None) -> Figure:
+        """`run` is a Run, or its position, id or label. By default, the first that has the data."""
+        from workbench.plots import _canvas
+
+        shown, label = self._choose(_as_study(study), run)
+        data = self.data(shown)
+        with _canvas.LOCK:
+            if data.empty:
+                sheet = _canvas.Sheet(0, 0).titled(
+                    f"{self.title}: nothing to show", f"It needs {self.needs}."
+                )
+            else:
+                sheet = self._function(f"draw_{self.name}")(data, shown)
+            return sheet.finish(label)
+
+    __call__ = draw
+
+    def _function(self, name: str) -> Any:
+        return getattr(importlib.import_module(f"{__name__}._{self.section.lower()}"), name)
+
+    def _choose(self, study: Study, run: Run | int | str | None) -> tuple[Study, str]:
+        """The runs to show, and the label of the run if it is one of several."""
+        if run is None and not (self.per_run and study.runs):
+            return study, ""
+        if run is None:
+            run = next((each for each in study if self.applies(each)), study[0])
+        alone = study.select([run])
+        label = study.labels[study.runs.index(alone[0])]
+        return alone, label + f" ({alone[0].status})" * (alone[0].status != "ok")
+
+
+PANELS: dict[str, Panel] = {}
+
+
+def _as_study(shown: Study | Run) -> Study:
+    if not isinstance(shown, Study | Run):
+        raise InputError(
+            f"a panel shows a Study or a Run, not {type(shown).__name__}; wb.load opens a folder"
+        )
+    return Study([shown]) if isinstance(shown, Run) else shown
+
+
+def _panel(
+    name: str, title: str, section: str, needs: tuple[str, Callable[[Study], bool]], per_run: bool = False
+) -> Panel:
+    PANELS[name] = Panel(name, title, section, per_run, *needs)
+    return PANELS[name]
+
+
+def _any_run(test: Callable[[Run], Any]) -> Callable[[Study], bool]:
+    return lambda study: any(map(test, study))
+
+
+def _has(table: str) -> Callable[[Study], bool]:
+    return _any_run(lambda run: table in run.stored_tables)
+
+
+def _steps(*columns: str) -> Callable[[Study], bool]:
+    return _any_run(lambda run: any(any(run.columns("steps")[column]) for column in columns))
+
+
+def _is_stepwise(study: Study) -> bool:
+    found = design_of(study.settings) if study.runs else None
+    return bool(found and found[1] != "grid") and all(row.timing for row in study.comparisons)
+
+
+# fmt: off
+_TIMED = "a step after warm-up", lambda study: any(map(study.timing, study))
+_COMPARED = "two finished runs with a step after warm-up", lambda study: any(
+    row.speedup and row.run != row.baseline for row in study.comparisons)
+_STEPWISE = "a cumulative or one-at-a-time study of several settings, with every run timed", _is_stepwise
+_SENT = "a run on several ranks", _any_run(lambda run: "calls" in run.stored_tables and "steps" in run.stored_tables)
+_SENT_AND_TIMED = "a run on several ranks, with a step after warm-up", lambda study: any(
+    "calls" in run.stored_tables and study.timing(run) for run in study)
+_TRADED = "two timed runs, and one on several ranks", lambda study: _SENT_AND_TIMED[1](study) and (
+    sum(bool(row.timing) for row in study.comparisons) > 1)
+_PEERS = "a real run on several ranks", _any_run(lambda run: {"ledger", "steps"} <= run.stored_tables.keys())
+_NODES = "a real run with ranks_per_node above 1", _any_run(
+    lambda run: (run.config.get("ranks_per_node") or 1) > 1 and {"ledger", "steps"} <= run.stored_tables.keys())
+_ROUTED = "record_routing=True", _any_run(lambda run: len(run.arrays.get("routing", ())))
+_SPREAD = "record_routing=True, and experts on several ranks", _any_run(
+    lambda run: len(run.arrays.get("routing", ())) and (run.config.get("expert_parallel_degree") or 1) > 1)
+_TRAINED = "a step of a real run", _steps("loss")
+
+step_time = _panel("step_time", "Step time by phase", "Time", _TIMED)
+speedups = _panel("speedups", "Speed-ups", "Time", _COMPARED)
+waterfall = _panel("waterfall", "What each change adds", "Time", _STEPWISE)
+timeline = _panel("timeline", "Timeline of a step", "Time", ("a step of a real run", _has("timeline")), True)
+operators = _panel("operators", "Time by operator", "Time", ("profile_operators=True", _has("operators")), True)
+
+volume_by_purpose = _panel("volume_by_purpose", "Volume by purpose", "Communication", _SENT)
+volume_by_collective = _panel("volume_by_collective", "Volume by collective", "Communication", _SENT)
+pareto = _panel("pareto", "Volume against time", "Communication", _TRADED)
+overlap = _panel("overlap", "Hidden and exposed communication", "Communication", _SENT_AND_TIMED)
+node_traffic = _panel("node_traffic", "Inside and between nodes", "Communication", _NODES)
+rank_traffic = _panel("rank_traffic", "Rank to rank", "Communication", _PEERS, True)
+
+expert_load = _panel("expert_load", "Load by expert", "Routing", _ROUTED, True)
+rank_load = _panel("rank_load", "Load by rank", "Routing", _SPREAD, True)
+token_copies = _panel("token_copies", "Copies of a token", "Routing", _SPREAD)
+padding = _panel("padding", "Dropped tokens and padding", "Routing",
+    ("a dispatcher that pads or drops", _steps("dropped", "padding")))
+
+training_curves = _panel("training_curves", "Loss and gradient norm", "Training", _TRAINED)
+rewards = _panel("rewards", "Reward margin and accuracy", "Training", _TRAINED)
+log_probabilities = _panel("log_probabilities", "Log-probabilities", "Training", _TRAINED)
+length_bias = _panel("length_bias", "Margin against length", "Training", ("a step of a real run", _has("pairs")), True)
+
+memory = _panel("memory", "Peak memory", "Memory", ("a finished run", _any_run(lambda run: run.peak_memory)))
+# fmt: on
+
+
+def rank_grid(grid: Grid) -> Figure:
+    """Which rank is in which pipeline stage, data replica, tensor group and expert group."""
+    from workbench.plots import _canvas, _grid
+
+    with _canvas.LOCK:
+        return _grid.draw(grid).finish()
+
+
+def to_png(figure: Figure) -> bytes:
+    """At 144 dots an inch, which is 1.5 to a CSS pixel. Safe from any thread."""
+    from workbench.plots import _canvas
+
+    return _canvas.to_png(figure)

@@ -1,0 +1,292 @@
+"""What all panels share: the sheet with its title and legend, colours, run names, and stacked bars.
+
+rcParams belong to the user, and to every thread at once, so they are never changed: each colour and
+font is set on its artist. A sheet is white in both notebook themes, as it is on paper.
+"""
+
+import functools
+import io
+import itertools
+import math
+import textwrap
+import threading
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import matplotlib.figure
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import PolyCollection
+from matplotlib.font_manager import fontManager
+from matplotlib.patches import Patch
+from matplotlib.text import Text
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from workbench.results import phrases
+from workbench.results.study import Study
+
+LOCK = threading.RLock()
+"""matplotlib's fonts and text caches are shared between figures."""
+
+WIDTH, DPI = 9.0, 144
+MOST_NAMED = 32
+"""With more runs than this, all are drawn, but they are numbered and not named."""
+
+INK, MUTED, FAINT, GREY = "#1f2328", "#59636e", "#e6e8eb", "#b4b9bf"
+# Okabe and Ito's palette for the colour-blind, and two of Paul Tol's.
+BLUE, ORANGE, GREEN, RED, PINK, SKY, YELLOW = (
+    "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#f0e442",
+)  # fmt: skip
+INDIGO, WINE = "#332288", "#882255"
+
+COLOURS = {
+    # phases
+    "reference": SKY, "forward": BLUE, "backward": GREEN, "optimizer": INDIGO,
+    "communication": ORANGE, "waiting": GREY, "hidden": YELLOW, "other": MUTED,
+    # purposes, in colours that no phase has, since the timeline shows both
+    "dispatch": RED, "combine": PINK, "routing": INK, "gradients": WINE, "parameters": "#999933",
+    "tensor": "#44aa99", "pipeline": "#aa4499", "checkpoint": "#ddcc77", "metrics": MUTED,
+    # collectives
+    "all_to_all": BLUE, "all_gather": ORANGE, "reduce_scatter": GREEN, "all_reduce": WINE,
+    "broadcast": SKY, "send": PINK,
+}  # fmt: skip
+_RUN_COLOURS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, INDIGO, WINE)
+_CJK = (
+    "Noto Sans CJK SC", "Noto Sans CJK JP", "Source Han Sans SC", "PingFang SC", "Hiragino Sans GB",
+    "Microsoft YaHei", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei", "Arial Unicode MS", "Droid Sans Fallback",
+)  # fmt: skip
+
+
+@functools.cache
+def _fonts() -> list[str]:
+    installed = {font.name for font in fontManager.ttflist}
+    return ["DejaVu Sans", *[name for name in _CJK if name in installed][:1]]
+
+
+class Figure(matplotlib.figure.Figure):
+    """Shows itself in a cell, whether or not pyplot has been set up."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with LOCK:
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return to_png(self), {"width": round(self.get_figwidth() * 96)}
+
+
+def to_png(figure: matplotlib.figure.Figure) -> bytes:
+    with LOCK:
+        dpi = figure.dpi
+        figure.set_dpi(DPI)
+        try:
+            pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+        finally:
+            figure.set_dpi(dpi)
+    # A palette makes the file a third of the size, which keeps reports and saved notebooks small.
+    image = Image.frombytes("RGBA", size, pixels).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE)
+    image.putpalette([255 if value > 252 else value for value in image.getpalette() or ()])  # pure white
+    image.save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+def _columns(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)
+
+
+def wrap(text: str, width: int, most: int = 3) -> list[str]:
+    """Lines of at most `width` Latin letters. What is too long loses its middle, as ends tell paths apart."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    width = width * len(text) // _columns(text) if text else width
+    if len(text) > (room := (width - 4) * most):
+        text = f"{text[: room // 2]}…{text[-room // 2 + 1 :]}"
+    return textwrap.wrap(text, width, break_on_hyphens=False)
+
+
+class Sheet:
+    """A figure in the making. `height` is that of the axes, in inches; the title and legend add their own."""
+
+    def __init__(
+        self, height: float, columns: int = 1, rows: int = 1, width: float = WIDTH, **shared: Any
+    ) -> None:
+        self.figure = Figure((width, 1), DPI, facecolor="white", layout="constrained")
+        self.height, self.title, self.notes = height, "", ""
+        self.legend: dict[str, Artist] = {}
+        grid = self.figure.subplots(rows, columns, squeeze=False, **shared).flat if columns else []
+        self.axes: list[Axes] = list(grid)
+        for axes in self.axes:
+            axes.set(facecolor="white", axisbelow=True)
+            axes.grid(False)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.spines[:].set_color(GREY)
+            axes.tick_params(color=GREY, labelcolor=INK, labelsize=8.5, grid_color=FAINT)
+
+    def titled(self, title: str, *notes: str) -> Self:
+        self.title, self.notes = title, " ".join(filter(None, notes))
+        return self
+
+    def key(self, colours: Mapping[str, str]) -> None:
+        self.legend |= {name: Patch(facecolor=colour, linewidth=0) for name, colour in colours.items()}
+
+    def finish(self, subject: str = "") -> Figure:
+        figure, width = self.figure, self.figure.get_figwidth()
+        title = wrap(self.title, int(width * 9.4))
+        notes = wrap(subject, int(width * 15), 2) + wrap(self.notes, int(width * 15), 5)
+        below_title = 0.14 + 0.22 * len(title)
+        head = below_title + 0.16 * len(notes) + 0.06
+        height = head + self.height + self._add_legend()
+        figure.set_figheight(height)
+        figure.set_layout_engine("constrained", rect=(0.008, 0, 0.984, 1 - head / height), h_pad=0.06)
+        for axes in figure.axes:
+            for label in (axes.xaxis.label, axes.yaxis.label, axes.title):
+                label.set(color=INK, size=9)
+        left = 0.12 / width
+        figure.text(left, 1 - 0.12 / height, "\n".join(title), va="top", size=11.5, weight="bold", color=INK)
+        figure.text(left, 1 - below_title / height, "\n".join(notes), va="top", size=8.5, color=MUTED)
+        figure.set_label(self.title)
+        for text in figure.findobj(Text):  # a user's $ is not mathematics
+            text.set_parse_math(False)
+            text.set_usetex(False)
+            text.set_fontfamily(_fonts())
+        return figure
+
+    def _add_legend(self) -> float:
+        """Returns its height."""
+        if not self.legend:
+            return 0.0
+        room = int(self.figure.get_figwidth() * 14.5)
+        names = ["".join(wrap(name, room - 8, 1)) for name in self.legend]
+        widths = [_columns(name) + 8 for name in names]
+        rows = 1 if sum(widths) <= room else math.ceil(len(names) / max(room // max(widths), 1))
+        self.figure.legend(
+            list(self.legend.values()), names, loc="outside lower center", ncols=math.ceil(len(names) / rows),
+            frameon=False, fontsize=8.5, labelcolor=INK, columnspacing=1.4, handlelength=1.8,
+        )  # fmt: skip
+        return 0.12 + 0.18 * rows
+
+
+def note(axes: Axes, text: str, x: float, y: float, colour: str = INK) -> None:
+    """Just right of a point."""
+    offset: dict[str, Any] = {"xytext": (5, 0), "textcoords": "offset points", "annotation_clip": False}
+    axes.annotate(text, (x, y), va="center", size=8.5, color=colour, **offset)
+
+
+def boxes(axes: Axes, left: ArrayLike, right: ArrayLike, y: ArrayLike, height: float, colour: Any) -> None:
+    """Horizontal bars as one artist, which for thousands is a hundred times faster than `barh`."""
+    x0, x1, middle = np.broadcast_arrays(*(np.asarray(values, float) for values in (left, right, y)))
+    y0, y1 = middle - height / 2, middle + height / 2
+    corners = np.array([[x0, y0], [x1, y0], [x1, y1], [x0, y1]]).transpose(2, 0, 1)
+    axes.add_collection(PolyCollection(list(corners), facecolors=colour, linewidths=0))
+
+
+def heat_map(sheet: Sheet, table: pd.DataFrame, label: str, form: str, **style: Any) -> None:
+    """Axes are named after the table's index and columns. Cells carry their values where those fit."""
+    axes = sheet.axes[0]
+    image = axes.imshow(
+        table.to_numpy(float), aspect="auto", interpolation="nearest", origin="upper", **style
+    )
+    bar = sheet.figure.colorbar(image, ax=axes, label=label, pad=0.02, aspect=14)
+    bar.ax.tick_params(color=GREY, labelcolor=INK, labelsize=8.5)
+    bar.ax.spines[:].set_visible(False)
+    for axis, index in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
+        every = math.ceil(len(index) / 24)
+        axis.set_ticks(range(0, len(index), every), [str(value) for value in index[::every]])
+        axis.set_label_text(str(index.name))
+    axes.spines[:].set_visible(False)
+    if max(table.shape) <= 12:
+        for (y, x), value in np.ndenumerate(table.to_numpy(float)):
+            if not np.isnan(value):
+                dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.55
+                colour = "white" if dark else INK
+                axes.text(x, y, format(value, form), ha="center", va="center", size=8.5, color=colour)
+
+
+def names(study: Study, timed: bool = False) -> dict[str, str]:
+    """By label, what to call each run, with a mark if it is unfinished or its time is of another kind."""
+    short = list(study.labels)
+    if max(map(len, short)) > 60:  # many toggles: say only what changes
+        steps = [phrases.changes(*pair) for pair in itertools.pairwise(study.settings)]
+        chain = all(len(step) == 1 for step in steps)
+        from_first = [phrases.changes(study.settings[0], own) for own in study.settings[1:]]
+        said = ["+ " * chain + phrases.settings(step) for step in (steps if chain else from_first)]
+        if len(study.settings[0]) > 2 and len(set(said) - {"", "+ "}) == len(study) - 1:
+            short = ["first run", *said]
+    mixed = timed and {"measured", "emulated"} <= {run.basis for run in study}
+    return {
+        label: name
+        + f" ({run.status})" * (run.status != "ok")
+        + " (emulated)" * (mixed and run.basis == "emulated")
+        + " †" * (timed and run.oversubscribed)
+        for run, label, name in zip(study, study.labels, short, strict=True)
+    }
+
+
+def styles(study: Study) -> dict[str, dict[str, Any]]:
+    """By label. They follow a run's place in its ablation, so hiding other runs does not change them."""
+    places = [int(run.order[1]) if len(run.order) > 1 else -1 for run in study]
+    if len(set(places) - {-1}) < len(study):
+        places = list(range(len(study)))
+    return {
+        label: {"color": _RUN_COLOURS[place % 8], "marker": "os^D"[place // 8 % 4]}
+        for label, place in zip(study.labels, places, strict=True)
+    }
+
+
+def time_note(study: Study) -> str:
+    """Goes wherever a time is shown."""
+    parts = [f"Times are {phrases.basis(study)}."]
+    if any(run.oversubscribed for run in study):
+        parts.append(f"† Oversubscribed: {phrases.OVERSUBSCRIBED}.")
+    return " ".join(parts + [phrases.UNCHECKED] * any(run.basis == "modelled" for run in study))
+
+
+def count_note(study: Study) -> str:
+    kinds = ["modelled" if run.basis == "modelled" else "counted" for run in study]
+    return f"Figures are {phrases.listed(kinds)}."
+
+
+def rows(labels: Sequence[str]) -> Sheet:
+    """A sheet with one row for each label, from the top."""
+    named = len(labels) <= MOST_NAMED
+    lines = [wrap(label, 46) for label in labels] if named else []
+    pitch = 0.15 + 0.14 * max(map(len, lines), default=1)
+    sheet = Sheet(0.7 + pitch * len(labels) if named else 6.5)
+    axes = sheet.axes[0]
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.grid(True, axis="x")
+    if named:
+        axes.set_yticks(range(len(labels)), ["\n".join(label) for label in lines])
+        axes.tick_params(axis="y", length=0)
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_ylabel("position in the study")
+    return sheet
+
+
+def bars(
+    table: pd.DataFrame, labels: Mapping[str, str], kind: str, axis: str,
+    colours: Mapping[str, Any] = COLOURS, ends: Mapping[str, str] | None = None,
+) -> Sheet:  # fmt: skip
+    """A stacked bar for each label. `kind` is a kind of unit, and `axis` has a {} for the unit's name."""
+    table, sheet = table.reindex(list(labels)).astype(float), rows(list(labels.values()))
+    axes, totals = sheet.axes[0], table.sum(axis=1, min_count=1)
+    name, size = phrases.unit(totals.max(), kind)
+    parts = table.loc[:, table.sum() > 0].fillna(0) / size
+    rights, named = parts.cumsum(axis=1), len(table) <= MOST_NAMED
+    for part in parts:
+        span = rights[part] - parts[part], rights[part]
+        boxes(axes, *span, range(len(table)), 0.68 if named else 1, colours.get(part, MUTED))
+    if table.shape[1] > 1:
+        sheet.key({part: colours.get(part, MUTED) for part in parts})
+    for y, (label, total) in enumerate(totals.items()):
+        if np.isnan(total):
+            note(axes, "not recorded" if named else "×", 0, y, MUTED)
+        elif named:
+            note(axes, ends[label] if ends else phrases.amount(total, kind), total / size, y)
+    axes.set(xlim=(0, 1.12 * totals.max() / size or 1), xlabel=axis.format(name))
+    return sheet

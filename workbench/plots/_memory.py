@@ -1,0 +1,25 @@
+"""How much memory a rank needs."""
+
+import pandas as pd
+
+from workbench.plots import _canvas as canvas
+from workbench.results import phrases
+from workbench.results.study import Study
+
+
+def memory(study: Study) -> pd.DataFrame:
+    """Peak bytes of each run's largest and smallest rank."""
+    rows = {
+        label: {"largest": max(run.peak_memory), "smallest": min(run.peak_memory)}
+        for run, label in zip(study, study.labels, strict=True)
+        if run.peak_memory
+    }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("run")
+
+
+def draw_memory(data: pd.DataFrame, study: Study) -> canvas.Sheet:
+    colours = {"largest": [style["color"] for style in canvas.styles(study).values()]}
+    sheet = canvas.bars(data[["largest"]], canvas.names(study), "bytes", "{} at the peak", colours)
+    extent = dict.fromkeys(phrases.amount(size, "bytes") for size in data["largest"].agg(["min", "max"]))
+    kinds = phrases.listed("modelled" if run.basis == "modelled" else "measured" for run in study)
+    return sheet.titled(f"The largest rank needs {' to '.join(extent)}", f"Each run's own peak, {kinds}.")

@@ -1,0 +1,128 @@
+"""What the model learns."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from workbench.plots import _canvas as canvas
+from workbench.plots._canvas import Sheet
+from workbench.results.study import Study
+from workbench.results.tables import gather
+
+_LOSS = {"loss": "loss", "grad_norm": "gradient norm, before clipping"}
+_REWARDS = {
+    "rewards/margins": "reward margin (β × nats)",
+    "rewards/accuracies": "pairs with a positive margin",
+}
+_LOGPS = {"logps/chosen": "log p of chosen (nats)", "logps/rejected": "log p of rejected (nats)"}
+
+
+def _curves(study: Study, columns: Mapping[str, str]) -> pd.DataFrame:
+    splits = {"train": gather(study, "steps"), "held-out": gather(study, "evaluation")}
+    tables = [
+        table.assign(split=split).reindex(columns=["run", "split", "step", *columns])
+        for split, table in splits.items()
+        if len(table)
+    ]
+    table = pd.concat(tables, ignore_index=True).astype(dict.fromkeys(columns, float))
+    return table.dropna(subset=list(columns), how="all")
+
+
+def _draw_curves(data: pd.DataFrame, study: Study, columns: Mapping[str, str], title: str) -> Sheet:
+    """A column of axes for each quantity, and a row for each split."""
+    splits, styles, names = list(data["split"].unique()), canvas.styles(study), canvas.names(study)
+    sheet = Sheet(0.6 + 2.1 * len(splits), len(columns), len(splits), sharex=True)
+    cells = [(split, column) for split in splits for column in columns]
+    for axes, (split, column) in zip(sheet.axes, cells, strict=True):
+        own = data[data["split"] == split].dropna(subset=column)
+        if own.empty:
+            axes.set_visible(False)
+            continue
+        steps, values, runs = (
+            own["step"].to_numpy(),
+            own[column].to_numpy(),
+            own.groupby("run", sort=False).indices,
+        )
+        for place, (label, rows) in enumerate(runs.items()):
+            # Runs that train the same model coincide, so each is drawn thinner than the one under it.
+            width = 1.2 + 2.6 * (len(runs) - 1 - place) / len(runs) if len(runs) <= 8 else 1.0
+            marks = {"markersize": 2.5 + 1.3 * width, "markevery": max(len(rows) // 15, 1)}
+            (line,) = axes.plot(steps[rows], values[rows], linewidth=width, **marks, **styles[label])
+            if 1 < len(study) <= canvas.MOST_NAMED or study[0].status != "ok" and len(study) == 1:
+                sheet.legend.setdefault(names[label], line)
+        axes.set_title(f"{split}: {columns[column]}")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set_xlabel("step" * (split == splits[-1]))
+        axes.grid(True)
+        if column == "rewards/accuracies":
+            axes.set_ylim(-0.04, 1.04)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            axes.ticklabel_format(axis="y", useOffset=False, useMathText=False)
+    same = any(row.parity.verdict == "same" and row.run != row.baseline for row in study.comparisons)
+    forecasts = "Forecasts do not train, and are left out." * any(run.basis == "modelled" for run in study)
+    notes = (
+        "Measured; each training step sees other pairs.",
+        "Runs that train the same model coincide." * same,
+    )
+    return sheet.titled(title, *notes, forecasts)
+
+
+def training_curves(study: Study) -> pd.DataFrame:
+    return _curves(study, _LOSS)
+
+
+def draw_training_curves(data: pd.DataFrame, study: Study) -> Sheet:
+    return _draw_curves(data, study, _LOSS, "Does the loss fall?")
+
+
+def rewards(study: Study) -> pd.DataFrame:
+    return _curves(study, _REWARDS)
+
+
+def draw_rewards(data: pd.DataFrame, study: Study) -> Sheet:
+    return _draw_curves(data, study, _REWARDS, "Does the model come to prefer the chosen responses?")
+
+
+def log_probabilities(study: Study) -> pd.DataFrame:
+    return _curves(study, _LOGPS)
+
+
+def draw_log_probabilities(data: pd.DataFrame, study: Study) -> Sheet:
+    return _draw_curves(
+        data, study, _LOGPS, "Do chosen responses become more likely, or only rejected ones less?"
+    )
+
+
+def length_bias(study: Study) -> pd.DataFrame:
+    """The pairs of the later half of training, and those of the last evaluation."""
+    pairs = study[0].table("pairs").astype({"rewards/margins": float})
+    steps = pairs.groupby("split")["step"]
+    first, last = steps.transform("min"), steps.transform("max")
+    pairs = pairs[pairs["step"] >= last.where(pairs["split"] == "held-out", (first + last) / 2)]
+    pairs = pairs.assign(length_difference=pairs["chosen_tokens"] - pairs["rejected_tokens"])
+    return pairs[["split", "step", "origin", "length_difference", "rewards/margins"]].dropna()
+
+
+def draw_length_bias(data: pd.DataFrame, study: Study) -> Sheet:
+    sheet, title = Sheet(3.2), "Does the margin follow the length?"
+    axes, x, y = sheet.axes[0], data["length_difference"], data["rewards/margins"]
+    axes.axhline(0, color=canvas.MUTED, linewidth=0.8)
+    for split, colour, marker in (("train", canvas.BLUE, "o"), ("held-out", canvas.ORANGE, "D")):
+        if (own := data["split"] == split).any():
+            size = 22 if own.sum() < 500 else 6
+            sheet.legend[split] = axes.scatter(
+                x[own], y[own], size, colour, marker=marker, alpha=0.7, linewidths=0
+            )
+    if len(data) > 2 and x.nunique() > 1 and y.nunique() > 1:
+        ends = [x.min(), x.max()]
+        fit = np.polyval(np.polyfit(x, y, 1), ends)
+        (sheet.legend["least squares"],) = axes.plot(ends, fit, color=canvas.INK, linewidth=1)
+        title += f" The correlation is {x.corr(y):.2f} over {len(data):,} pairs"
+    axes.set(xlabel="chosen minus rejected length (tokens)", ylabel=_REWARDS["rewards/margins"])
+    axes.grid(True)
+    return sheet.titled(
+        title, "Measured on the pairs of the later half of training, and of the last evaluation."
+    )

@@ -1,0 +1,165 @@
+"""What a study shows, in a few sentences. Every word of them is computed from its runs."""
+
+import math
+from collections.abc import Iterator
+
+from workbench.config import TOGGLES
+from workbench.results import phrases
+from workbench.results.phrases import amount, counted, listed
+from workbench.results.run import Run
+from workbench.results.study import Comparison, Study
+from workbench.results.tables import bytes_per_step
+
+MOST = 5
+"""Sentences of one kind; the rest are counted."""
+
+
+def findings(study: Study) -> list[str]:
+    """Results first, then what went wrong, then what limits them."""
+    return [*results(study), *problems(study), *notices(study)]
+
+
+def results(study: Study) -> list[str]:
+    finished = [row for row in study.comparisons if row.run.status == "ok"]
+    compared = [row for row in finished if row.run != row.baseline]
+    if not finished:
+        return ["No run has finished."]
+    if not compared:
+        return [_alone(row) for row in finished[:MOST]]
+    if len(compared) <= MOST:
+        return [_against_baseline(study, row) for row in compared]
+    ratios = {row.run: row.speedup for row in compared if row.speedup}
+    ranked = sorted(
+        (row for row in compared if row.speedup),
+        key=lambda row: (not ratios[row.run].winner, -abs(math.log(ratios[row.run].ratio))),
+    )
+    return [_tally(compared), *(_against_baseline(study, row) for row in ranked[: MOST - 2])]
+
+
+def problems(study: Study) -> list[str]:
+    found = []
+    for row in study.comparisons:
+        steps = counted(len(row.run.columns("steps")["step"]), "step") if row.run.status != "ok" else ""
+        if row.run.status == "failed":
+            cause = (row.run.error or "no cause was recorded").partition("\n")[0]
+            found.append(f"{row.label} failed after {steps}: {cause.rstrip('.')}.")
+        elif row.run.status == "stopped":
+            found.append(f"{row.label} was stopped after {steps}.")
+        elif row.parity.verdict == "differs":
+            found.append(f"{row.label} differs from its baseline: {row.parity.reason}.")
+    return _capped(found, "failed, were stopped or differ")
+
+
+def notices(study: Study) -> list[str]:
+    labels = dict(zip(study, study.labels, strict=True))
+
+    def about(runs: list[Run], text: str) -> str:
+        whose = listed([f"“{labels[run]}”" for run in runs], 3)
+        return text if len(runs) == len(study) else f"For {whose}: {text}"
+
+    def limits() -> Iterator[str]:
+        if crowded := [run for run in study if run.oversubscribed]:
+            yield about(crowded, f"Oversubscribed: {phrases.OVERSUBSCRIBED}.")
+        if any(run.basis == "modelled" for run in study):
+            yield phrases.UNCHECKED
+        kernels = any(name in (*TOGGLES, "fused") for own in study.settings[:1] for name in own)
+        if kernels and any(run.basis != "modelled" and run.config.get("device") == "cpu" for run in study):
+            yield phrases.CPU_ONLY
+
+    runs_of: dict[str, list[Run]] = {}
+    for run in study:
+        for text in run.notices:
+            runs_of.setdefault(text, []).append(run)
+    own = [about(runs, text) for text, runs in runs_of.items()]
+    return list(dict.fromkeys([*limits(), *study.notices, *_capped(own, "are in the runs' notices")]))
+
+
+def _capped(sentences: list[str], rest: str) -> list[str]:
+    return sentences[:MOST] + [f"{len(sentences) - MOST} more {rest}."] * (len(sentences) > MOST)
+
+
+def _basis(*runs: Run) -> str:
+    return phrases.basis(runs) + ", oversubscribed" * any(run.oversubscribed for run in runs)
+
+
+def _alone(row: Comparison) -> str:
+    if not row.timing:
+        return f"{row.label} finished, with no step after warm-up to time."
+    speed = f"{row.timing.tokens_per_second:,.0f} tokens/s, {_basis(row.run)}"
+    parts = [f"takes {amount(row.timing.step_seconds, 'seconds')} a step ({speed})"]
+    if sent := bytes_per_step(row.run):
+        parts.append(f"sends {amount(sent, 'bytes')} a step")
+    losses = [loss for loss in row.run.columns("steps")["loss"] if loss is not None]
+    if len(losses) > 1:
+        parts.append(f"goes from a loss of {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps")
+    return f"{row.label} {listed(parts)}."
+
+
+def _tally(rows: list[Comparison]) -> str:
+    tested = [row.speedup for row in rows if row.speedup and row.speedup.low is not None]
+    faster = sum(speedup.winner and speedup.ratio > 1 for speedup in tested)
+    slower = sum(speedup.winner and speedup.ratio < 1 for speedup in tested)
+    speeds = {
+        "faster": faster,
+        "slower": slower,
+        "with no clear difference": len(tested) - faster - slower,
+        "without an interval": len(rows) - len(tested),
+    }
+    same = sum(row.parity.verdict == "same" for row in rows)
+    return (
+        f"Of {len(rows)} runs set against a baseline ({_basis(*(row.run for row in rows))}): "
+        + listed(f"{number} {what}" for what, number in speeds.items() if number)
+        + f"; the same model is trained by {same}" * bool(same)
+        + ". The largest differences follow."
+    )
+
+
+def _against_baseline(study: Study, row: Comparison) -> str:
+    places = [study.runs.index(run) for run in (row.run, row.baseline)]
+    ours, theirs = (study.settings[place] for place in places)
+    subject = phrases.settings(phrases.changes(theirs, ours))
+    other = phrases.settings(phrases.changes(ours, theirs))
+    context = phrases.settings({name: value for name, value in ours.items() if theirs[name] == value})
+    if not (subject and other):
+        subject, other, context = row.label, study.labels[places[1]], ""
+    volume = _volume(bytes_per_step(row.run), bytes_per_step(row.baseline), other)
+    parity = {
+        "same": "trains the same model",
+        "differs": "does not train the same model",
+        "not comparable": f"is not comparable in what it trains ({row.parity.reason})",
+    }[row.parity.verdict]
+    forecast = row.run.basis == "modelled"
+    parts = [volume, _speed(row, "" if volume else other), "" if forecast else parity]
+    return f"With {context}: " * bool(context) + f"{subject} {listed(filter(None, parts))}."
+
+
+def _volume(ours: float, theirs: float, other: str) -> str:
+    if not (ours and theirs):
+        sizes = [amount(size, "bytes") if size else "nothing" for size in (ours, theirs)]
+        return f"sends {sizes[0]} a step where {other} sends {sizes[1]}" if ours or theirs else ""
+    if (ratio := ours / theirs) >= 2:
+        return f"sends {ratio:.1f}× as many bytes as {other}"
+    if abs(ratio - 1) > 0.005:
+        return f"sends {abs(ratio - 1):.0%} {'fewer' if ratio < 1 else 'more'} bytes than {other}"
+    return ""
+
+
+def _speed(row: Comparison, other: str) -> str:
+    """`other` is the baseline's name, if the sentence has not given it yet."""
+    speedup, basis = row.speedup, _basis(row.run, row.baseline)
+    than, against = (f" {word} {other}" * bool(other) for word in ("than", "from"))
+    if speedup is None:
+        return f"cannot be told{against} in speed without a step after warm-up"
+    if speedup.low is None or speedup.high is None:
+        speed = f"{speedup.ratio:.2f}× the speed" + f" of {other}" * bool(other)
+        if row.run.basis == "modelled":
+            return f"is forecast to run at {speed} ({basis})"
+        return f"ran at {speed} ({basis}; no interval without shared timing rounds, so no winner)"
+    ratio, low, high = speedup.ratio, speedup.low, speedup.high
+    if not speedup.winner:
+        interval = f"{ratio:.2f}×, 95% interval {low:.2f} to {high:.2f}, {basis}"
+        holm = " after Holm's correction" * speedup.clear
+        return f"shows no clear difference{against} in speed{holm} ({interval})"
+    if ratio < 1:
+        return f"is {1 / ratio:.2f}× slower{than} (95% interval {1 / high:.2f} to {1 / low:.2f}, {basis})"
+    return f"is {ratio:.2f}× faster{than} (95% interval {low:.2f} to {high:.2f}, {basis})"

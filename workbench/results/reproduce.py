@@ -1,0 +1,134 @@
+"""The Python, and the shell command, that would run a study again."""
+
+import itertools
+import json
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from workbench.results.labels import flatten
+from workbench.results.run import Run
+from workbench.results.study import Study
+
+Values = dict[str, Any]
+Axes = dict[str, list[Any]]
+WIDTH = 88
+
+
+def design_of(rows: Sequence[Mapping[str, Any]]) -> tuple[Axes, str] | None:
+    """The axes and the design that give exactly these settings, if there are any."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+
+    def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+        return [name for name in names if before.get(name) != after.get(name)]
+
+    from_first = [changed(rows[0], row) for row in rows[1:]]
+    axes = {
+        name: list({repr(row.get(name)): row.get(name) for row in rows}.values())
+        for name in dict.fromkeys(itertools.chain(*from_first))
+    }
+    distinct = {repr([row.get(name) for name in axes]) for row in rows}
+    if len(rows) == len(distinct) == math.prod(map(len, axes.values())):
+        return dict(reversed(axes.items())), "grid"  # a grid's last axis is the first to change
+    one_each = [[name] for name, values in axes.items() for _ in values[1:]]
+    if from_first == one_each:
+        return axes, "one-at-a-time"
+    if [changed(*pair) for pair in itertools.pairwise(rows)] == one_each:
+        return axes, "cumulative"
+    return None
+
+
+def _call(function: str, arguments: list[str]) -> str:
+    line = f"{function}({', '.join(arguments)})"
+    if len(line) <= WIDTH and "\n" not in line:
+        return line
+    return f"{function}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+
+
+def _keywords(values: Mapping[str, Any]) -> list[str]:
+    dotted = {name: value for name, value in values.items() if not name.isidentifier()}
+    plain = [f"{name}={value!r}" for name, value in values.items() if name not in dotted]
+    return plain + [f"**{dotted!r}"] * bool(dotted)
+
+
+def _base(given: Mapping[str, Any]) -> str:
+    """Overrides go back into their dict, which reads better than dotted keywords."""
+    values = flatten({k: v for k, v in given.items() if not k.startswith("model_overrides.")}) | dict(given)
+    inner = {k.partition(".")[2]: values.pop(k) for k in list(values) if k.startswith("model_overrides.")}
+    values = {k: v for k, v in (values | {"model_overrides": inner or None}).items() if v is not None}
+    return f"import workbench as wb\n\nbase = {_call('wb.Config', _keywords(values))}\n"
+
+
+def _axes(axes: Mapping[str, Sequence[Any]], design: str) -> list[str]:
+    lists = {name: list(values) for name, values in axes.items()}
+    # Keywords would be put after `vary`, and the order of the axes decides the order of the runs.
+    arguments = _keywords(lists) if all(map(str.isidentifier, lists)) else [f"vary={lists!r}"]
+    return arguments + [f"design={design!r}"] * (design != "grid")
+
+
+def python_for(given: Mapping[str, Any], axes: Mapping[str, Sequence[Any]], design: str = "grid") -> str:
+    """A cell that leaves a Study in `study`."""
+    return f"{_base(given)}study = {_call('wb.ablate', ['base', *_axes(axes, design)])}\nstudy\n"
+
+
+def _split(runs: Sequence[Run]) -> tuple[Values, list[Values]]:
+    """What all runs were given, and the rest for each. With the folder, runs would be reloaded, not run."""
+    rows = [flatten(run.given) for run in runs]
+    common = {k: v for k, v in rows[0].items() if all(row.get(k) == v for row in rows) and k != "output_dir"}
+    return common, [{k: row[k] for k in row if k not in (*common, "output_dir", "rounds")} for row in rows]
+
+
+def _needs(study: Study) -> list[str]:
+    """What the runs used that lived only in their notebook."""
+    code = [f"register the {row['kind']} {row['name']!r}" for run in study for row in run.registered]
+    data = [
+        f"put the pairs back in place of {value!r}"
+        for run in study
+        for name in ("data", "eval_data")
+        if str(value := run.given.get(name)).startswith("memory:")
+    ]
+    return list(dict.fromkeys(code + data))
+
+
+def python_source(study: Study) -> str:
+    """A cell that runs the study's real runs again; empty if it has none."""
+    if not (runs := [run for run in study if run.basis != "modelled"]):
+        return ""
+    common, own = _split(runs)
+    first = "".join(f"# First {need}.\n" for need in _needs(study))
+    if found := design_of(own):
+        return first + python_for(common, *found)
+    configs = "".join(f"    base.replace({', '.join(_keywords(values))}),\n" for values in own)
+    return f"{first}{_base(common)}study = wb.ablate([\n{configs}])\nstudy\n"
+
+
+def _word(value: Any) -> str:
+    """Text stays bare unless the command line would read it as something else."""
+    if isinstance(value, str) and value[:1] not in '[{"' and value == value.strip():
+        try:
+            json.loads(value)
+        except ValueError:
+            return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _words(values: list[Any]) -> str:
+    words = [_word(value) for value in values]
+    if None in values or any("," in word or word[0] in '[{"' for word in words):
+        return json.dumps(values, ensure_ascii=False)
+    return ",".join(words)
+
+
+def shell_command(study: Study) -> str | None:
+    """None if no one command gives these runs: they are no whole design, or need a notebook's code or data."""
+    if not study.runs or _needs(study) or any(run.basis == "modelled" for run in study):
+        return None
+    common, own = _split(study.runs)
+    if not (found := design_of(own)):
+        return None
+    axes, design = found
+    words = ["workbench", "ablate" if axes else "run"]
+    words += [word for name, value in common.items() for word in ("--set", f"{name}={_word(value)}")]
+    words += [word for name, values in axes.items() for word in ("--vary", f"{name}={_words(values)}")]
+    return shlex.join(words + ["--design", design] * (design != "grid"))
