@@ -1,1 +1,8 @@
-"""The widgets. See docs/widgets.md."""
+"""The widgets. Each works alone in a cell. See docs/widgets.md."""
+
+from workbench.ui.bench import Workbench
+from workbench.ui.controls import Controls
+from workbench.ui.data import DataView
+from workbench.ui.results import Results
+
+__all__ = ["Controls", "DataView", "Results", "Workbench"]

@@ -57,12 +57,16 @@ def notes(texts: Iterable[str]) -> str:
     return "".join(f'<div class="bench-note">{escape(text)}</div>' for text in dict.fromkeys(texts))
 
 
+def code_html(text: str) -> str:
+    return f'<pre class="bench-code">{escape(text)}</pre>'
+
+
 def error_html(error: BaseException) -> str:
     """Bad input is one sentence. Anything else is a bug, and keeps its traceback."""
     body = escape(str(error))
     if not isinstance(error, InputError | RunError | OSError):
-        trace = escape("".join(traceback.format_exception(error)))
-        body = f'<details><summary>{type(error).__name__}: {body}</summary><pre class="bench-code">{trace}</pre></details>'
+        trace = "".join(traceback.format_exception(error))
+        body = f"<details><summary>{type(error).__name__}: {body}</summary>{code_html(trace)}</details>"
     return f'<div class="bench-error" role="alert">{body}</div>'
 
 
@@ -209,8 +213,10 @@ class RunBar(widgets.VBox):
         try:
             with contextlib.suppress(pools.StoppedError):
                 last_word = work(self._stop)
-            ending = f"{'Stopped after' if self._stop.is_set() else 'Finished in'} {duration(time.monotonic() - began)}."
-            self.status.value = f"<b>{ending}</b> {escape(last_word or '')}"
+            ending = "Stopped after" if self._stop.is_set() else "Finished in"
+            self.status.value = (
+                f"<b>{ending} {duration(time.monotonic() - began)}.</b> {escape(last_word or '')}"
+            )
         except Exception as error:
             self.failure, self.status.value, self.error.value = error, "", error_html(error)
         finally:

@@ -1,0 +1,101 @@
+import html
+import json
+import re
+import time
+
+import pytest
+
+import workbench as wb
+from workbench.ui import Results
+
+
+def small(folder, **changes):
+    layers = {"num_hidden_layers": 1}
+    base = wb.Config(model_overrides=layers, max_steps=2, pairs_per_step=2, rounds=0, output_dir=folder)
+    return base.replace(**changes)
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    made = wb.Workbench(small(tmp_path_factory.mktemp("study")), packing=[True, False])
+    made._bar.run_button.click()
+    made.wait(300)
+    return made
+
+
+def press(results, text):
+    next(child for child in results.children[1].children if getattr(child, "description", "") == text).click()
+    results.wait(120)
+
+
+def test_run_hands_the_study_to_the_notebook_and_shows_findings(bench):
+    assert [run.config["packing"] for run in bench.study] == [True, False]
+    assert "2 of 2 runs are complete" in bench._bar.status.value
+    assert "packing off" in bench.results._body.value
+    assert not bench.running
+
+
+def test_run_reuses_saved_runs_unless_asked_not_to(bench):
+    again = wb.Workbench(bench.config)
+    assert again.run().wait(300)[0] == bench.study[0]
+    again._fresh.value = True
+    assert again.run().wait(300)[0] != bench.study[0]
+    assert len(again.history) == 2
+
+
+def test_an_error_is_shown_and_loses_nothing(bench):
+    again = wb.Workbench(bench.config)
+    study = again.run().wait(300)
+    again.controls._form.update({"data": ["missing.jsonl"]})
+    with pytest.raises(wb.InputError):
+        again.run().wait(300)
+    assert "missing.jsonl" in again._bar.error.value
+    assert again.study is study and again.results.study is study
+
+
+def test_the_copied_python_runs_the_same_study(bench):
+    bench._toggle_code()
+    namespace = {}
+    exec(html.unescape(re.search("<pre.*?>(.*)</pre>", bench._code.value, re.DOTALL)[1]), namespace)
+    assert [run.key for run in namespace["study"]] == [run.key for run in bench.study]
+
+
+def test_only_the_tab_in_view_is_drawn_and_every_tab_draws(bench):
+    results = Results(bench.study)
+    results.wait(120)
+    assert list(results._drawn) == [("Findings", "")]
+    for index in range(1, len(results._tabs.titles)):
+        results._tabs.selected_index = index
+        results.wait(120)
+        assert len(results._drawn) == index + 1
+        assert results._body.value == list(results._drawn.values())[-1]
+        assert "bench-error" not in results._body.value
+
+
+def test_the_baseline_and_the_runs_shown_reach_the_exports(bench):
+    results, second = Results(bench.study, panels=["findings"]), bench.study[1]
+    results._baseline.value = second.id
+    assert [row.baseline for row in results.view.comparisons] == [second, second]
+    results._shown.value = [second.id]
+    press(results, "Export CSV")
+    assert len((bench.study.folder / "table.csv").read_text().splitlines()) == 2
+    press(results, "Export trace")
+    assert json.loads((bench.study.folder / f"{second.id}.trace.json").read_text())["traceEvents"]
+
+
+def test_one_panel_stands_alone(bench):
+    results = Results(bench.study, panels=["step_time"])
+    results.wait(120)
+    assert results._body.value.count("<img") == 1
+    with pytest.raises(wb.InputError, match="step_time"):
+        Results(bench.study, panels=["step_times"])
+
+
+def test_stop_keeps_what_is_finished(tmp_path):
+    bench = wb.Workbench(small(tmp_path), max_steps=[2, 5000]).run()
+    while "Training 2 of 2" not in (status := bench._bar.status.value) or "<polyline" not in status:
+        assert bench.running
+        time.sleep(0.02)
+    bench._bar.stop_button.click()
+    assert [run.status for run in bench.wait(300)] == ["ok", "stopped"]
+    assert "Stopped" in bench._bar.status.value and "1 of 2" in bench._bar.status.value

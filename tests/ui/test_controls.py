@@ -1,0 +1,211 @@
+import subprocess
+import sys
+
+import ipywidgets as widgets
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench.runner.plan import make_plan
+from workbench.studies import STUDIES, TOP_K
+from workbench.ui import Controls, DataView
+from workbench.ui.fields import SETTINGS, Chips, field_for
+from workbench.ui.form import Form
+
+
+def inside(widget, kind):
+    found = [widget] * isinstance(widget, kind)
+    return found + [item for child in getattr(widget, "children", ()) for item in inside(child, kind)]
+
+
+def unfolded(*arguments, **options):
+    """Controls with every page visited and every fold opened."""
+    controls = Controls(*arguments, **options)
+    for index, page in enumerate(controls._tabs.children[:7]):
+        controls._tabs.selected_index = index
+        for button in inside(page, widgets.Button):
+            button.click()
+    controls._tabs.selected_index = 0
+    return controls
+
+
+def field(controls, name):
+    assert controls._planning.wait(30)
+    return next(field for field in controls._fields if field.name == name)
+
+
+def card(controls):
+    assert controls._planning.wait(30)
+    return controls._card.value
+
+
+def click(field, *texts):
+    for text in texts:
+        (chip,) = [chip for chip in inside(field, widgets.ToggleButton) if chip.description == text]
+        assert not chip.disabled
+        chip.value = not chip.value
+
+
+def enter(field, text):
+    inside(field, widgets.Text)[0].value = text
+
+
+def test_every_setting_is_on_a_page():
+    assert sorted(field.name for field in unfolded()._fields) == sorted([*wb.Config.settings(), TOP_K])
+
+
+TYPED = {
+    "model_overrides": ("hidden_size=64", {"hidden_size": 64}),
+    "columns": ("prompt=0; chosen=好", {"prompt": "0", "chosen": "好"}),
+    "loss_type": ("sigmoid + sft", ["sigmoid", "sft"]),
+    "loss_weights": ("0.5", [0.5]),
+    "lora_target_modules": ("q_proj, v_proj", ["q_proj", "v_proj"]),
+    "hosts": ("localhost localhost", ["localhost", "localhost"]),
+    "output_dir": ("2024, again", "2024, again"),
+    "resume_from_checkpoint": ("my runs", "my runs"),
+    "link": ("2Gbit/s+40us", "2Gbit/s+40us"),
+    **dict.fromkeys(["eval_data", "label_smoothing", "ld_alpha", "hidden_dropout"], (".25", 0.25)),
+}
+
+
+@pytest.mark.parametrize("name", wb.Config.settings())
+def test_a_control_sets_its_setting_and_takes_it_back(name):
+    form = Form()
+    control = field_for(form, name)
+    if isinstance(control, Chips) and name not in TYPED:
+        click(control, inside(control, widgets.ToggleButton)[-1].description)
+        expected = wb.Config.choices(name)[-1]
+    else:
+        text, expected = TYPED.get(name, ("4", 4))
+        enter(control, text)
+    assert wb.Config(**{"ranks": 4} | {k: v for k, (v,) in form.values.items()}).given()[name] == expected
+
+    if isinstance(control, Chips):
+        click(control, *[chip.description for chip in inside(control, widgets.ToggleButton) if chip.value])
+    else:
+        enter(control, "")
+    assert form.values == {}
+
+
+def test_several_values_make_an_axis_in_the_order_chosen():
+    controls = unfolded(wb.Config(ranks=2))
+    click(field(controls, "dispatch"), "alltoallv", "allgather")
+    click(field(controls, "link"), "none", "1GbE")
+    enter(field(controls, TOP_K), "1, 4")
+    assert controls.config == wb.Config(ranks=2)
+    assert controls.axes == {"dispatch": ["alltoallv", "allgather"], "link": [None, "1GbE"], TOP_K: [1, 4]}
+    assert inside(field(controls, "model_overrides"), widgets.Text)[0].value == "num_experts_per_tok=1, 4"
+    assert "8 configurations will run" in card(controls)
+    controls._design.value = "one-at-a-time"
+    assert "4 configurations will run" in card(controls)
+
+
+def test_what_python_gave_comes_back():
+    base = wb.Config(model="tiny-dense", model_overrides={"rope_scaling": None}, loss_type=["ipo", "sft"])
+    controls = unfolded(base, beta=np.array([0.25, 0.5]), seed=iter(range(2)))
+    assert controls.config.given() == base.given()
+    assert controls.axes == {"beta": [0.25, 0.5], "seed": [0, 1]}
+
+
+def test_an_option_that_the_loss_does_not_read_is_hidden_and_blocks_nothing():
+    controls = unfolded(wb.Config(beta=0.3))
+    assert "bench-hidden" in field(controls, "simpo_gamma")._dom_classes
+    enter(field(controls, "loss_type"), "sft")
+    assert "bench-hidden" in field(controls, "beta")._dom_classes
+    assert "β is left out: the sft loss does not read it" in card(controls)
+    assert controls.config.given() == {"loss_type": "sft"}
+
+    enter(field(controls, "loss_type"), "simpo")
+    assert "bench-hidden" not in field(controls, "simpo_gamma")._dom_classes
+    assert controls.config.beta == 0.3
+
+
+def test_a_toggle_that_cannot_apply_is_disabled_with_its_reason():
+    controls = unfolded(wb.Config(model="tiny-dense", use_fused_rope=True))
+    click(field(controls, "trainer"), "paddlenlp")
+    toggle = field(controls, "use_fused_rope")
+    assert all(chip.disabled for chip in inside(toggle, widgets.ToggleButton))
+    assert "never read on CPU" in toggle._help.value
+    assert "1 configuration will run" in card(controls)
+
+
+def test_the_card_names_impossible_runs_notices_and_the_untested_gpu():
+    controls = unfolded(wb.Config(model="tiny-dense"), ranks=[1, 2], tensor_parallel_output=[False, True])
+    enter(field(controls, "tensor_parallel_degree"), "2")
+    assert "2 configurations will run; 2 impossible" in card(controls)
+    assert "is not a multiple of tensor_parallel_degree 2" in card(controls)
+    assert "use_fused_head_and_loss_fn is off" in card(controls)
+    click(field(controls, "device"), "cpu", "gpu")
+    assert "has not been run on a GPU" in card(controls)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("ranks", "<b>"), ("beta", "nan"), ("model_overrides", "<b>"), ("rounds", "5, 6")]
+)
+def test_bad_input_is_named_as_text_and_can_be_corrected(name, text):
+    controls = unfolded(groups=[SETTINGS[name].group])
+    enter(field(controls, name), text)
+    assert f'role="alert">{name}=' in card(controls) and "<b>" not in card(controls)
+    assert "bench-wrong" in field(controls, name)._dom_classes
+    with pytest.raises(wb.InputError):
+        _ = controls.config
+    enter(field(controls, name), "")
+    assert "1 configuration will run" in card(controls)
+
+
+def test_a_registration_reaches_controls_already_on_screen():
+    controls = unfolded(groups=["dispatch"])
+
+    def mine(*arguments):
+        return arguments
+
+    wb.register("dispatcher", mine)
+    click(field(controls, "dispatch"), "mine")
+    assert controls.config.dispatch == "mine"
+
+
+@pytest.mark.parametrize("key", STUDIES)
+def test_a_ready_made_study_loads_whole(key):
+    recipe, bench = STUDIES[key], wb.Workbench(wb.Config(seed=3))
+    bench._recipe.value = key
+    assert (bench.config, bench.axes, bench.design) == (recipe.base, recipe.axes, recipe.design)
+    assert bench._recipe.value == key
+    plan = make_plan(recipe.base, recipe.axes, recipe.design)
+    assert len(plan.runs) > 1 and not plan.impossible
+    bench.controls._form.update({"seed": [1]})
+    assert bench._recipe.value == ""
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: wb.Workbench("dispach"),
+        lambda: wb.Workbench("dispatch", seed=[1, 2]),
+        lambda: wb.Workbench(dispatch="allgather"),
+        lambda: wb.Workbench(dispach=["allgather"]),
+        lambda: wb.Workbench({"ranks": 2}),
+        lambda: Controls(groups=["kernel"]),
+        lambda: wb.ui.Results("runs/study"),
+    ],
+)
+def test_bad_arguments_are_refused(make):
+    with pytest.raises(wb.InputError):
+        make()
+
+
+def test_the_data_view_follows_its_limits_and_keeps_text_as_text():
+    pairs = [{"prompt": "<script>", "chosen": "a long enough reply", "rejected": "no"}] * 3
+    view = DataView(wb.Config(data=pairs))
+    assert view._drawing.wait(30)
+    assert "0 of 3" in view._summary.value and "&lt;script&gt;" in view._summary.value
+    enter(next(child for child in view.children if getattr(child, "name", "") == "max_seq_len"), "16")
+    assert view._drawing.wait(30)
+    assert "3 of 3" in view._summary.value
+
+
+def test_showing_the_widget_loads_nothing_heavy():
+    script = """import sys, workbench as wb
+bench = wb.Workbench()
+bench.controls._planning.wait(), bench.controls._drawing.wait()
+print(len(bench.study), {"paddle", "pandas", "matplotlib", "scipy"} & sys.modules.keys())"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "0 set()"

@@ -1,0 +1,200 @@
+"""Every setting, in tabs, beside a card that says what would run."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.config import Config
+from workbench.errors import InputError, suggest
+from workbench.parallel.grid import Grid
+from workbench.rules import cores
+from workbench.runner.plan import DESIGNS, Design
+from workbench.settings import GROUPS
+from workbench.ui import shell
+from workbench.ui.data import summary_html
+from workbench.ui.fields import SETTINGS, Field, field_for, label_of, text_of
+from workbench.ui.form import Draft, Form, Values
+
+_HINT = (
+    "Choose several chips, or type several numbers with commas, to compare them. The first is the baseline."
+)
+_GPU = "The GPU path has not been run on a GPU. Check it on yours with `workbench doctor --verify`."
+_PREVIEW = "Data preview"
+_MOST_GRIDS = 3
+
+
+class Controls(shell.Frame):
+    """The controls alone. `wb.ablate(controls.config, controls.axes, design=controls.design)` runs them.
+
+    `groups` names some of model, objective, trainer, dispatch, kernels, parallel and output.
+    """
+
+    def __init__(
+        self, base: Config | None = None, vary: Mapping[str, Iterable[Any]] | None = None, *,
+        design: Design = "grid", groups: Sequence[str] | None = None, **axes: Iterable[Any],
+    ) -> None:  # fmt: skip
+        groups = [groups] if isinstance(groups, str) else list(GROUPS if groups is None else groups)
+        if unknown := [group for group in groups or [""] if group not in GROUPS]:
+            raise InputError(f"there is no group {unknown[0]!r}. {suggest(unknown[0], GROUPS)}")
+        if twice := (vary or {}).keys() & axes.keys():
+            raise InputError(f"{min(twice)} is given as an axis twice")
+        self._form = Form(base, {**(vary or {}), **axes}, design)
+        self._draft: Draft | None = None
+        self._idle: dict[str, str] = {}
+        self._culprit = ""
+        self._fields: list[Field] = []
+        self._planning = shell.Later(self._plan, delay=0.05)
+        self._drawing = shell.Later(self._draw, idle=True)
+
+        self._pages = groups + [_PREVIEW] * ("model" in groups)
+        self._tabs = widgets.Tab([shell.stack() for _ in self._pages])
+        self._card, self._grids, self._preview = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._design = widgets.Dropdown(
+            options=[(text.capitalize(), name) for name, text in DESIGNS.items()], value=design
+        )
+        aside = shell.styled(widgets.VBox([self._card, self._design, self._grids]), "aside", "card")
+        super().__init__(shell.styled(widgets.HBox([shell.styled(self._tabs, "grow"), aside]), "split"))
+
+        self._design.observe(self._redesigned, "value")
+        self._tabs.observe(lambda _: self._open(), "selected_index")
+        self._form.listeners.append(self._changed)
+        self._show_axes()
+        self._changed()
+
+    @property
+    def config(self) -> Config:
+        """The settings that hold one value. Raises an InputError if nothing could run."""
+        return self._form.draft().base
+
+    @property
+    def axes(self) -> Values:
+        """The settings that hold several."""
+        return self._form.draft().axes
+
+    @property
+    def design(self) -> Design:
+        return self._form.design
+
+    def _show_axes(self) -> None:
+        """Turns to the page of the last axis."""
+        varied = [_group_of(name) for name, held in self._form.values.items() if len(held) > 1]
+        if shown := [group for group in varied if group in self._pages]:
+            self._tabs.selected_index = self._pages.index(shown[-1])
+        self._open()
+
+    def _open(self) -> None:
+        """A page is built when it is first seen: all of them would be a thousand widgets."""
+        page, name = self._tabs.children[self._tabs.selected_index], self._pages[self._tabs.selected_index]
+        if not page.children:
+            page.children = [self._preview] if name == _PREVIEW else self._page(name)
+        self._drawing.request()
+
+    def _page(self, group: str) -> list[Any]:
+        names = [name for name, setting in SETTINGS.items() if setting.group == group]
+        given = {name.partition(".")[0] for name in self._form.values}
+        rare = [name for name in names if not (SETTINGS[name].common or name in given)]
+        folded = shell.styled(shell.stack(), "hidden")
+
+        def fold() -> None:
+            opening = more.description.startswith("More")
+            folded.children = folded.children or self._build(rare)
+            more.description = "Fewer settings" if opening else "More settings"
+            shell.switch(folded, "hidden", not opening)
+
+        more = shell.button("More settings", ", ".join(map(label_of, rare)), fold, "link")
+        return [*self._build([name for name in names if name not in rare]), folded, *[more] * bool(rare)]
+
+    def _build(self, names: list[str]) -> list[Field]:
+        fields = [field_for(self._form, name) for name in names]
+        self._fields += fields
+        self._mark(fields)
+        return fields
+
+    def _mark(self, fields: list[Field]) -> None:
+        for field in fields:
+            field.mark(self._idle.get(field.name), field.name == self._culprit)
+
+    def _redesigned(self, change: Any) -> None:
+        if change.new != self._form.design:
+            self._form.design = change.new
+            self._form.announce()
+
+    def _changed(self) -> None:
+        varied = [_group_of(name) for name, held in self._form.values.items() if len(held) > 1]
+        self._tabs.titles = [GROUPS.get(page, page) + " •" * (page in varied) for page in self._pages]  # type: ignore[call-overload]
+        self._design.value = self._form.design
+        shell.switch(self._design, "hidden", len(varied) < 2)  # with one axis, all designs are the same
+        self._planning.request()
+
+    def _plan(self) -> None:
+        values = self._form.values
+        try:
+            self._draft = draft = self._form.draft()
+            self._idle, self._culprit = draft.idle, ""
+            top, bottom = f"<b>{draft.plan.summary()}</b>", _cautions(draft, values)
+        except Exception as error:
+            # What holds a value may be the cause, so it must be within reach.
+            self._draft, self._idle = (
+                None,
+                {name: why for name, why in self._idle.items() if name not in values},
+            )
+            self._culprit = str(error).partition("=")[0].partition(".")[0]
+            top, bottom = shell.error_html(error), ""
+        used = {name: held for name, held in values.items() if name not in self._idle}
+        varied = _listing("Varied", {name: held for name, held in used.items() if len(held) > 1})
+        fixed = _listing("Fixed", {name: held for name, held in used.items() if len(held) == 1})
+        self._card.value = (
+            f'<div class="bench-plan"><div>{top}</div>{varied or shell.soft(_HINT)}{fixed}{bottom}</div>'
+        )
+        self._mark(self._fields)
+        self._drawing.request()
+
+    def _draw(self) -> None:
+        draft, page = self._draft, self._pages[self._tabs.selected_index]
+        grids = dict.fromkeys(run.grid for run in draft.plan.runs) if draft and page == "parallel" else {}
+        self._grids.value = "".join(shell.attempt(_grid_html, grid) for grid in list(grids)[:_MOST_GRIDS])
+        if len(grids) > _MOST_GRIDS:
+            self._grids.value += shell.soft(f"And {len(grids) - _MOST_GRIDS} more layouts.")
+        if page == _PREVIEW:
+            self._preview.value = shell.soft(
+                "Reading…" if draft else "Nothing to show until a run is possible."
+            )
+            if draft:
+                self._preview.value = shell.attempt(summary_html, draft.plan.runs[0].config)
+
+
+def _group_of(name: str) -> str:
+    return SETTINGS[name if name in SETTINGS else name.partition(".")[0]].group
+
+
+def _listing(title: str, values: Values) -> str:
+    rows = "".join(
+        f"<dt>{escape(label_of(name))}</dt><dd>{escape(', '.join(text_of(name, v)[:200] for v in held))}</dd>"
+        for name, held in values.items()
+    )
+    return rows and f"<div><h4>{title}</h4><dl>{rows}</dl></div>"
+
+
+def _cautions(draft: Draft, values: Values) -> str:
+    configs = [run.config for run in draft.plan.runs]
+    texts = [_GPU] * ("gpu" in values.get("device", []))
+    texts += [f"{label_of(name)} is left out: {why}." for name, why in draft.idle.items() if name in values]
+    texts += [notice for run in draft.plan.runs for notice in run.notices]
+    if (most := max(c.ranks // len(c.hosts or ".") * (c.threads or 1) for c in configs)) > cores():
+        texts.append(f"{most} threads on {cores()} cores: such times are time-sliced.")
+    refused = [
+        f"Impossible ({', '.join(f'{label_of(k)} {text_of(k, v)}' for k, v in changes.items())}). {reason}"
+        for changes, reason in draft.plan.impossible
+    ]
+    rest = f"<details><summary>{len(refused) - 2} more</summary>{shell.notes(refused[2:])}</details>"
+    return shell.notes(texts + refused[:2]) + rest * (len(refused) > 2)
+
+
+@functools.lru_cache(maxsize=32)
+def _grid_html(grid: Grid) -> str:
+    from workbench.plots import rank_grid
+
+    return shell.figure_html(rank_grid(grid), f"The grid of {grid.ranks} ranks")
