@@ -71,7 +71,9 @@ def _convert(node: yaml.Node, key: str, origin: str, budget: list[int], depth: i
     for name_node, value in node.value:
         name = str(name_node.value) if key else key_name(str(name_node.value))
         if name in found:
-            raise ConfigError(f"{origin}, line {name_node.start_mark.line + 1}: {name} is given twice; keep one")
+            raise ConfigError(
+                f"{origin}, line {name_node.start_mark.line + 1}: {name} is given twice; keep one"
+            )
         found[name] = _convert(value, key or name, origin, budget, depth + 1)
     return found
 
@@ -85,7 +87,9 @@ def _parse(text: str, origin: str, key: str = "") -> Any:
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise ConfigError(f"{origin}{where}: not JSON or YAML ({getattr(error, 'problem', None) or error})") from None
+        raise ConfigError(
+            f"{origin}{where}: not JSON or YAML ({getattr(error, 'problem', None) or error})"
+        ) from None
     return {} if node is None else _convert(node, key, origin, [100_000])
 
 

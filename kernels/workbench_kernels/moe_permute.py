@@ -72,12 +72,17 @@ def fused(
 ) -> Tensor:
     fits = x.shape[0] == len(groups) and (weights is None or tuple(weights.shape) == groups.shape)
     require(fits, "x, groups and weights do not fit each other")
+    order = sort(groups, n_groups, capacity)
+    y = work(_Gather.apply(x, order), order)
+    require(y.shape[0] == len(order.token), f"work returned {y.shape[0]} rows for {len(order.token)}")
+    return _Combine.apply(y, weights, order)
+
+
+def sort(groups: Array, n_groups: int, capacity: int | None = None) -> Order:
     counts, starts, size = _segments(groups, n_groups, capacity)
     order = Order(counts, np.full(size, -1), np.full(groups.shape, -1))
     _sort(np.ascontiguousarray(groups, np.int64), starts, order.token, order.row)
-    y = work(_Gather.apply(x, order), order)
-    require(y.shape[0] == size, f"work returned {y.shape[0]} rows for {size}")
-    return _Combine.apply(y, weights, order)
+    return order
 
 
 _UNWEIGHTED = np.empty((0, 0), f32)

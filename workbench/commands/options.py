@@ -14,10 +14,12 @@ from workbench.errors import ConfigError
 from workbench.results.run import json_safe
 
 ConfigFile = Annotated[
-    Path | None, typer.Argument(metavar="[CONFIG]", help="A JSON or YAML file of settings.", show_default=False)
+    Path | None,
+    typer.Argument(metavar="[CONFIG]", help="A JSON or YAML file of settings.", show_default=False),
 ]
 Sets = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; `workbench settings` lists them.")
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="One setting; `workbench settings` lists them."),
 ]
 Varies = Annotated[list[str] | None, typer.Option("--vary", metavar="KEY=A,B", help="An axis of the study.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]

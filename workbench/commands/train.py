@@ -13,7 +13,16 @@ from workbench.errors import InputError
 from workbench.runner import external
 from workbench.runner.plan import Design
 
-_SHOWN = ["step_seconds", "speedup", "speedup_low", "speedup_high", "bytes_per_step", "peak_memory_bytes", "parity", "basis"]
+_SHOWN = [
+    "step_seconds",
+    "speedup",
+    "speedup_low",
+    "speedup_high",
+    "bytes_per_step",
+    "peak_memory_bytes",
+    "parity",
+    "basis",
+]
 
 
 def run(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -> None:
@@ -56,7 +65,9 @@ def ablate(
     sets: Sets = None,
     varies: Varies = None,
     design: Annotated[Design, typer.Option(help="How the axes combine.")] = "grid",
-    fresh: Annotated[bool, typer.Option("--fresh", help="Run again what the study's folder already holds.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Run again what the study's folder already holds.")
+    ] = False,
     report: ReportFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -77,7 +88,9 @@ def score(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -
 
 def report(
     folder: Annotated[Path, typer.Argument(help="A study's folder.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path("report.html"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path(
+        "report.html"
+    ),
 ) -> None:
     """Build the HTML report of a saved study."""
     study = wb.load(folder)

@@ -50,13 +50,22 @@ def detect() -> Launcher | None:
 
 
 def _job(config: Config, launcher: Launcher) -> Job:
-    for field, value in {"ranks": launcher.size, "backend": launcher.backend, "hosts": None, "rounds": 0}.items():
+    for field, value in {
+        "ranks": launcher.size,
+        "backend": launcher.backend,
+        "hosts": None,
+        "rounds": 0,
+    }.items():
         if field in config.model_fields_set and getattr(config, field) != value:
-            raise refuse(field, getattr(config, field), f"under {launcher.name} it is {value!r}; leave it out")
+            raise refuse(
+                field, getattr(config, field), f"under {launcher.name} it is {value!r}; leave it out"
+            )
     if launcher.local_size < launcher.size and (config.link or config.intra_node_link):
         raise refuse("link", config.link or config.intra_node_link, "links are emulated on one machine only")
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = config.threads or (int(asked) if asked.isdecimal() else max(1, (os.cpu_count() or 1) // launcher.local_size))
+    threads = config.threads or (
+        int(asked) if asked.isdecimal() else max(1, (os.cpu_count() or 1) // launcher.local_size)
+    )
     settled = config.replace(ranks=launcher.size, backend=launcher.backend, threads=threads)
     return Job(make_plan(settled, local=False).runs[0])
 
@@ -77,7 +86,9 @@ def run(config: Config, launcher: Launcher) -> Run | None:
     events = [Message("host", {"name": socket.gethostname()})]
     worker = Worker(c.backend, c.device, events.append, threading.Event())
     if not worker.engine or worker.engine.size != launcher.size:
-        raise refuse("ranks", launcher.size, f"this MPI library did not join the ranks that {launcher.name} started")
+        raise refuse(
+            "ranks", launcher.size, f"this MPI library did not join the ranks that {launcher.name} started"
+        )
     began = float(worker.collect(str(time.time()).encode())[0])
     run_id = f"{job.key()[:8]}-{int(began * 1000) % 16**6:06x}"
     try:

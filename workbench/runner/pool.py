@@ -23,8 +23,8 @@ from workbench.runner.messages import Message
 
 START_SECONDS = 120
 TICK_SECONDS = 0.05
-WARM_RANKS = 8
-"""Beyond this many idle ranks, the least recently used are ended. Each holds about 0.4 GB."""
+WARM_RANKS = 10
+"""Beyond this many idle ranks, the least recently used are ended. Each holds about 0.45 GB."""
 
 
 class StoppedError(Exception):

@@ -73,7 +73,8 @@ def _engine(backend: str | None, device: str) -> Engine | None:
 
 
 def _synchronised_clock() -> float:
-    paddle.device.synchronize()
+    """Waits for the compute stream only: waiting for the device would wait for transfers too."""
+    paddle.device.current_stream().synchronize()
     return time.monotonic()
 
 
