@@ -1,0 +1,37 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from workbench import registry
+from workbench.runner import process
+
+# Before any test imports Paddle: the ranks' speed settings and their cache of compiled kernels.
+process.prepare(threads=2)
+del os.environ["OMP_NUM_THREADS"]  # ranks work out their own share
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _forget_registered_code():
+    yield
+    registry.install([])
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the public data in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def expected(shared):
+    return lambda name: json.loads((shared / "expected" / f"{name}.json").read_text())

@@ -1,0 +1,43 @@
+"""Downloaded models against values computed with transformers and TRL."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+
+pytestmark = [pytest.mark.models, pytest.mark.timeout(1200)]
+
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "values", "ranks"),
+    [
+        (SMOL, "hh_bench_32.jsonl", "smollm2_logps", 1),
+        (GRANITE, "hh_system_4.jsonl", "granite_logps", 1),
+        (GRANITE, "hh_system_4.jsonl", "granite_logps", 2),
+    ],
+)
+def test_scores(model, file, values, ranks, shared, expected, tmp_path):
+    want, head = expected(values), tmp_path / "head.jsonl"
+    head.write_bytes(b"".join((shared / "preferences" / file).read_bytes().splitlines(True)[: len(want)]))
+    got = wb.score(wb.Config(model=model, data=head, ranks=ranks)).to_dict("records")
+    assert got == [pytest.approx(row, abs=0.01) for row in want]
+
+
+@pytest.mark.parametrize(
+    ("layout", "steps"),
+    [
+        ({}, 8),
+        ({"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 4}, 8),
+        ({"ranks": 3, "tensor_parallel_degree": 3}, 8),
+    ],
+    ids=["one rank", "two stages", "three tensor ranks"],
+)
+def test_benchmark_trajectory(layout, steps, shared, expected):
+    data, want = shared / "preferences" / "hh_bench_32.jsonl", expected("bench_trajectory")["trl"]
+    run = wb.run(wb.Config(model=SMOL, data=data, shuffle=False, pairs_per_step=4, max_steps=steps, **layout))
+    assert run.status == "ok", run.error
+    print(np.abs(run.steps["loss"] - want["loss"]).max(), run.steps["seconds"][1:].sum(), run.peak_memory)
+    np.testing.assert_allclose(run.steps["loss"], want["loss"], atol=2e-4)
+    np.testing.assert_allclose(run.steps["grad_norm"], want["grad_norm"], rtol=5e-3)
