@@ -1,7 +1,7 @@
 """PaddleNLP's own DPOTrainer and model classes, on the workbench's batches and starting weights.
 
-Its loop, criterion, optimizer and scheduler run as they are. This module only feeds them and reads the
-clock. What the workbench adds (laying out a batch, the gradient norm, fingerprints) is off the clock.
+Its loop, criterion, optimizer and scheduler run as they are. This module feeds them, reads the clock and
+repairs one router. What the workbench adds (batch layout, gradient norm, fingerprints) is off the clock.
 """
 
 import functools
@@ -40,9 +40,19 @@ from workbench_kernels._buffers import view
 logger.set_level("WARNING")
 gc.freeze()  # as the worker does for Paddle's objects
 
-# PaddleNLP's router expects the cumsum of int32 to be int32, and raises on the int64 that Paddle 3.3 gives.
-_int32_cumsum = mock.patch("paddle.cumsum", functools.partial(paddle.cumsum, dtype="int32"))
-PretrainedMoEGate._priority = _int32_cumsum(PretrainedMoEGate._priority)
+
+def _repaired_gating(gate: Any, scores: Tensor, original: Any = PretrainedMoEGate.topkgating) -> Any:
+    """Qwen2-MoE's router has two faults under Paddle 3.3.
+
+    It raises, because the cumsum of int32 is now int64. And gradient flows back through the cast that
+    makes its boolean dispatch mask, which silently spoils that of the router and of all before it.
+    """
+    with mock.patch("paddle.cumsum", functools.partial(paddle.cumsum, dtype="int32")):
+        capacity, weights, mask, *rest = original(gate, scores)
+    return capacity, weights, mask.detach(), *rest
+
+
+PretrainedMoEGate.topkgating = _repaired_gating
 
 
 def build_model(layout: Layout, read: Reader, positions: int) -> Any:
