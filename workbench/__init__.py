@@ -7,6 +7,8 @@ from workbench.api import ablate, gradients, register, run, score
 from workbench.config import Config
 from workbench.config_text import load_config
 from workbench.errors import ConfigError, InputError, RunError
+from workbench.handoff.launch_file import write_launch_file
+from workbench.handoff.weights import export
 from workbench.results.run import Run
 from workbench.results.store import load
 from workbench.results.study import Study
@@ -20,7 +22,8 @@ _LAZY = {"Workbench": "workbench.ui.bench"}
 
 __all__ = [
     "Config", "ConfigError", "InputError", "Run", "RunError", "Study", "Workbench",
-    "ablate", "gradients", "load", "load_config", "register", "run", "score", "shutdown",
+    "ablate", "export", "gradients", "load", "load_config", "register", "run", "score", "shutdown",
+    "write_launch_file",
 ]  # fmt: skip
 
 

@@ -56,10 +56,8 @@ def datasets_of(c: Config) -> list[Dataset]:
     return [read_pairs(source, c.columns) for source in (c.data, c.eval_data) if isinstance(source, str)]
 
 
-def plan_steps(
-    c: Config, tokenizer: Tokenizer, *, each_pair_once: bool = False
-) -> tuple[Schedule, list[Pair]]:
-    """Tokenises only what the run will use. Returns the pair behind each example too."""
+def split_pairs(c: Config) -> tuple[list[Pair], Array, Array]:
+    """All the pairs, and the indices of those to train on and of those held out."""
     train, *other = datasets_of(c)
     pairs = train.pairs + [pair for dataset in other for pair in dataset.pairs]
     pool, held_out = np.arange(len(train)), np.arange(len(train), len(pairs))
@@ -69,7 +67,14 @@ def plan_steps(
             raise refuse("eval_data", c.eval_data, f"leaves none of the {len(train)} pairs to train on")
         held_out = np.sort(np.random.default_rng([c.seed, 1]).permutation(pool)[:count])
         pool = np.setdiff1d(pool, held_out)
+    return pairs, pool, held_out
 
+
+def plan_steps(
+    c: Config, tokenizer: Tokenizer, *, each_pair_once: bool = False
+) -> tuple[Schedule, list[Pair]]:
+    """Tokenises only what the run will use. Returns the pair behind each example too."""
+    pairs, pool, held_out = split_pairs(c)
     if each_pair_once:
         order = pool
     else:

@@ -1,5 +1,6 @@
 """Finds a model's files: a preset, a folder, or a name on the Hugging Face hub."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -8,8 +9,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from workbench.errors import refuse
 from workbench.files import digest
+from workbench.model.architecture import Architecture
 
 _TINY = {
     "vocab_size": 260,
@@ -35,8 +39,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
 _DESCRIPTION = ["*.json", "*.jinja"]
-_WEIGHTS = ["model*.safetensors"]
+_WEIGHTS = ["model*.safetensors", ADAPTER_WEIGHTS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +50,52 @@ class Source:
     name: str
     config: dict[str, Any]  # its config.json
     folder: Path | None  # None for a preset, whose weights are drawn from the seed
+    base: "Source | None" = None  # if the folder holds only LoRA adapters
+
+    @property
+    def local(self) -> bool:
+        return self.folder is not None and Path(self.name).expanduser().is_dir()
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be. Empty for a preset."""
         if self.folder is None:
             return []
-        folder = self.folder if Path(self.name).expanduser().is_dir() else _download(self.name, True)
-        for pattern in ("model.safetensors", "model-*.safetensors", "model_state*.pdparams"):
-            if found := sorted(folder.glob(pattern)):
+        folder = self.folder if self.local else _download(self.name, True)
+        if self.base:
+            return [*self.base.weight_files(), self._present(folder / ADAPTER_WEIGHTS)]
+        for name in ("model.safetensors", "model_state.pdparams"):
+            if (folder / name).is_file():
+                return [folder / name]
+            if (folder / f"{name}.index.json").is_file():  # shards of an earlier save may lie beside these
+                shards = _json(self.name, folder / f"{name}.index.json").get("weight_map")
+                if not shards or not isinstance(shards, dict):
+                    raise refuse("model", self.name, f"its {name}.index.json has no weight_map")
+                names = {Path(str(shard)).name for shard in shards.values()}
+                return [self._present(folder / shard) for shard in sorted(names)]
+            if found := sorted(folder.glob(name.replace(".", "-*."))):
                 return found
-        raise refuse("model", self.name, "has no model.safetensors, shards of it, or model_state.pdparams")
+        raise refuse(
+            "model", self.name, "has no model.safetensors, model_state.pdparams, or shards of either"
+        )
+
+    def _present(self, path: Path) -> Path:
+        if not path.is_file():
+            raise refuse("model", self.name, f"lacks its file {path.name}")
+        return path
+
+    def in_paddlenlp_layout(self) -> bool:
+        """Downloads nothing, and is False where it cannot tell."""
+        if not self.local or self.base:
+            return False
+        first = self.weight_files()[0]
+        with contextlib.suppress(SafetensorError, OSError), safe_open(first, "np") as file:
+            return any(key.startswith(f"{self.config.get('model_type')}.") for key in file.keys())  # noqa: SIM118
+        return first.suffix == ".pdparams"
+
+    def origin(self, model: Architecture, seed: int) -> dict[str, str]:
+        """Identifies the starting weights, wherever their files lie."""
+        weights = self.sample() if self.folder else f"seed {seed}"
+        return {"shape": digest(dataclasses.asdict(model)), "weights": weights}
 
     def sample(self) -> str:
         """Tells one model's weights from another's wherever they lie, from blocks spread over the files."""
@@ -86,7 +128,17 @@ def _download(name: str, weights: bool) -> Path:
         raise refuse("model", name, f"is not a folder here, and the hub did not give it: {reason}") from error
 
 
-def find_model(name: str) -> Source:
+def _json(model: str, path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise refuse("model", model, f"has no readable {path.name} ({error})") from error
+    if not isinstance(values, dict):
+        raise refuse("model", model, f"its {path.name} is not a JSON object")
+    return values
+
+
+def find_model(name: str, *, adapters: bool = True) -> Source:
     """Reads the model's description. Weights are not fetched until they are asked for."""
     if name in PRESETS:
         return Source(name, PRESETS[name], None)
@@ -96,10 +148,10 @@ def find_model(name: str) -> Source:
             problem = f"is not a preset ({', '.join(PRESETS)}), a folder, or a hub name such as owner/model"
             raise refuse("model", name, problem)
         folder = _download(name, False)
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise refuse("model", name, f"has no readable config.json ({error})") from error
-    if not isinstance(config, dict):
-        raise refuse("model", name, "its config.json is not a JSON object")
-    return Source(name, config, folder.resolve())
+    if not adapters or (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
+        return Source(name, _json(name, folder / "config.json"), folder.resolve())
+    named = _json(name, folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    base = find_model(str(folder / "base" if (folder / "base").is_dir() else named), adapters=False)
+    if base.folder is None:
+        raise refuse("model", name, "its base_model_name_or_path is a preset, which has no files")
+    return Source(name, base.config, folder.resolve(), base)

@@ -1,6 +1,7 @@
 """Reads pieces of weights from a model's files, or draws them from the seed. Needs no Paddle."""
 
 import hashlib
+import json
 import pickle
 import re
 from pathlib import Path
@@ -13,8 +14,11 @@ from safetensors import SafetensorError, safe_open
 from workbench.data.batches import Array
 from workbench.errors import InputError
 from workbench.model.architecture import Architecture
-from workbench.model.names import Layout
+from workbench.model.names import Layout, named_shapes
+from workbench.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from workbench.model.weights import Piece
+
+PEFT_PREFIX = "base_model.model."
 
 
 def name_seed(name: str) -> int:
@@ -62,13 +66,42 @@ def _read_pdparams(path: Path) -> dict[str, Array]:
     return {key: value for key, value in arrays.items() if isinstance(value, np.ndarray)}
 
 
+def _read_adapters(path: Path) -> dict[str, tuple[Array, Array]]:
+    """PEFT's LoRA, by the name of the adapted weight: B with the scale in it, and A."""
+    try:
+        settings = json.loads(path.with_name(ADAPTER_CONFIG).read_bytes())
+        with safe_open(path, "np") as file:
+            tensors = {key: file.get_tensor(key).astype(np.float32) for key in file.keys()}  # noqa: SIM118
+        scale = np.float32(
+            settings["lora_alpha"] / settings["r"] ** (0.5 if settings.get("use_rslora") else 1)
+        )
+        found = {
+            key.removeprefix(PEFT_PREFIX).replace(".lora_A", ""): (
+                tensors[key.replace("_A.", "_B.")] * scale,
+                down,
+            )
+            for key, down in tensors.items()
+            if key.endswith(".lora_A.weight")
+        }
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+        raise InputError(f"{path.parent} holds no readable LoRA adapters: {error!r}") from error
+    variants = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+    if len(tensors) != 2 * len(found) or any(map(settings.get, variants)):
+        raise InputError(f"{path.parent} holds more than plain LoRA; merge it with PEFT first")
+    return found
+
+
 class WeightFiles:
     """A model's weights, in Hugging Face's layout or PaddleNLP's. Safetensors are read slice by slice."""
 
     def __init__(self, paths: list[Path], model: Architecture) -> None:
         self.model, self.folder = model, paths[0].parent
         self.tensors: dict[str, Any] = {}
+        self.adapters: dict[str, tuple[Array, Array]] = {}  # merged as they are read
         for path in paths:
+            if path.name == ADAPTER_WEIGHTS:
+                self.adapters = _read_adapters(path)
+                continue
             if path.suffix == ".pdparams":
                 self.tensors |= _read_pdparams(path)
                 continue
@@ -90,6 +123,10 @@ class WeightFiles:
 
     def check(self, overridden: bool) -> None:
         """Every weight is there in its shape, and none is left over that the decoder would ignore."""
+        shapes = dict(named_shapes(self.model))
+        for name, (up, down) in self.adapters.items():
+            if up.shape[1:] != down.shape[:1] or shapes.get(name) != up.shape[:1] + down.shape[1:]:
+                raise InputError(f"the adapter of {name} does not fit the model in {self.folder}")
         wanted = {where.key: where.shape for _, _, where in self.layout.places()}
         for key, shape in wanted.items():
             if key not in self.tensors:
@@ -131,4 +168,7 @@ class WeightFiles:
             values = values[rows - rows[0]]
         if values.dtype == np.uint16:  # how Paddle stores bfloat16
             values = values.view(ml_dtypes.bfloat16)
+        if piece.name in self.adapters:
+            up, down = self.adapters[piece.name]
+            return values.astype(np.float32) + up[piece.region[0]] @ down[:, piece.region[1]]
         return values.astype(np.float32)

@@ -54,11 +54,7 @@ class Job:
 
     @functools.cached_property
     def origin(self) -> dict[str, Any]:
-        """Identifies the starting weights, wherever their files lie."""
-        shape = digest(dataclasses.asdict(self.resolved.architecture))
-        if not self.weight_files:
-            return {"shape": shape, "weights": f"seed {self.resolved.config.seed}"}
-        return {"shape": shape, "weights": self.source.sample()}
+        return self.source.origin(self.resolved.architecture, self.resolved.config.seed)
 
     def _hash(self, *names: str) -> str:
         return digest([hashlib.sha256(self.arrays[name].tobytes()).hexdigest() for name in names])

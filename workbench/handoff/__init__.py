@@ -1,0 +1,1 @@
+"""What leaves the workbench: trained weights, and launch files for PaddleNLP."""

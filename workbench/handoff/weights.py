@@ -1,0 +1,264 @@
+"""Writes a checkpoint as a model folder that transformers, PaddleNLP and the workbench load."""
+
+import collections
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+
+from workbench.config import Config
+from workbench.data.batches import Array
+from workbench.data.tokens import Tokenizer, load_tokenizer
+from workbench.errors import InputError, refuse
+from workbench.model.architecture import read_architecture
+from workbench.model.describe import config_json, paddlenlp_gap
+from workbench.model.names import Layout
+from workbench.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_model
+from workbench.model.stored import PEFT_PREFIX, WeightFiles, draw
+from workbench.model.weights import Piece
+from workbench.results.checkpoints import Checkpoint
+from workbench.results.run import Run
+from workbench.results.study import Study
+
+SHARD_BYTES = 2 * 10**9
+"""One shard is in memory at a time."""
+RECORD = "export.json"
+
+_TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
+# Keys of config.json that the decoder does not read, and other libraries do.
+_KEPT = ("max_position_embeddings", "max_window_layers", "bos_token_id", "eos_token_id", "pad_token_id")
+_COPIED = (
+    "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
+    "special_tokens_map.json", "generation_config.json",
+)  # fmt: skip
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def _find(source: Run | Study | str | os.PathLike[str]) -> Checkpoint:
+    if isinstance(source, Study):
+        source = source[0] if len(source) == 1 else source.folder or source
+    if isinstance(source, Run):
+        if not source.config.get("save_steps"):
+            raise InputError(
+                "this run kept no weights; set save_steps (such as to max_steps) and run it again"
+            )
+        return Checkpoint.find(Path(source.config["output_dir"]) / "checkpoints" / source.id)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"export takes one Run, a study's folder or a checkpoint, got {type(source).__name__}"
+        )
+    found = Checkpoint.find(Path(source))
+    # The newest may stand for its siblings only if they are the same training, however long or split.
+    deciding = {name for name, setting in Config.settings().items() if setting.mathematics}
+    deciding -= {"max_steps", "num_train_epochs", "resume_from_checkpoint"}
+    root = Path(source).expanduser().resolve()
+    for folder in sorted(found.folder.parents[1].glob("*/step-*")):
+        if root in folder.parents and folder.parent != found.folder.parent:
+            ours, theirs = found.manifest.config, Checkpoint(folder).manifest.config
+            if differing := sorted(name for name in deciding if ours.get(name) != theirs.get(name)):
+                raise InputError(
+                    f"{source} holds runs that differ in {differing[0]}; name one, such as {found.folder.parent} "
+                    f"({ours.get(differing[0])!r}) or {folder.parent} ({theirs.get(differing[0])!r})"
+                )
+    return found
+
+
+class _Trained:
+    """A checkpoint, and the model that its training started from."""
+
+    def __init__(self, checkpoint: Checkpoint, moved_to: str | None) -> None:
+        saved = checkpoint.manifest
+        self.checkpoint, self.config = checkpoint, Config(**saved.config)
+        c, self.source = self.config, find_model(moved_to or saved.config["model"])
+        self.model = read_architecture(self.source.config, c.model_overrides, self.source.name)
+        if self.source.origin(self.model, c.seed) != saved.origin:
+            raise InputError(
+                f"{self.source.name} is no longer the model that {checkpoint.folder} was trained from; "
+                "give the original's folder as model="
+            )
+        paths = self.source.weight_files()
+        self.files = WeightFiles(paths, self.model) if paths else None
+        self.tokenizer = load_tokenizer(self.source.folder, c.chat_template)
+        kinds = (key.partition("/") for key in checkpoint.fragments())
+        self.trained = {name for kind, _, name in kinds if kind == "weight"}
+
+    def base(self, piece: Piece) -> Array:
+        return self.files.read(piece) if self.files else draw(piece, self.model, self.config.seed)
+
+    def merged(self, piece: Piece) -> Array:
+        c, stem = self.config, piece.name.removesuffix("weight")
+        if not c.lora:
+            return self.checkpoint.whole("weight", piece.name)
+        if f"{stem}lora_A.weight" not in self.trained:
+            return self.base(piece)
+        down, up = (self.checkpoint.whole("weight", f"{stem}lora_{side}.weight") for side in "AB")
+        return self.base(piece) + up @ down * np.float32((c.lora_alpha or 0) / c.lora_rank)
+
+    def base_for_peft(self) -> str | None:
+        """The base model's name, if transformers would load just these weights from it."""
+        if (
+            not self.files
+            or self.files.layout.paddlenlp
+            or self.files.adapters
+            or self.config.model_overrides
+        ):
+            return None
+        return str(self.source.folder) if self.source.local else self.source.name
+
+    def description(self, dtype: str) -> dict[str, Any]:
+        defaults = {
+            "max_position_embeddings": max(2048, self.config.max_seq_len),
+            "bos_token_id": self.tokenizer.bos_id,
+            "eos_token_id": self.tokenizer.eos_id,
+        }
+        kept = {key: self.source.config[key] for key in _KEPT if key in self.source.config}
+        return config_json(self.model) | defaults | kept | {"dtype": dtype, "torch_dtype": dtype}
+
+
+def _write_model(
+    folder: Path, layout: Layout, read: Callable[[Piece], Array], description: dict[str, Any]
+) -> None:
+    kind = np.dtype(_TYPES[description["dtype"]])
+    members = collections.defaultdict(list)
+    for name, shape, where in layout.places():
+        members[where.key, where.shape].append((Piece.whole(name, *shape), where))
+    shards: list[list[tuple[str, tuple[int, ...]]]] = []
+    total, room = 0, 0
+    for key, shape in members:
+        if (size := math.prod(shape) * kind.itemsize) > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append((key, shape))
+        total, room = total + size, room - size
+
+    index = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        tensors = {}
+        for key, shape in shard:
+            tensor = np.empty(shape, kind)
+            for piece, where in members[key, shape]:
+                where.put(tensor, read(piece))
+            # Paddle stores bfloat16 as uint16.
+            tensors[key] = tensor.view(np.uint16) if layout.paddlenlp and kind.itemsize == 2 else tensor
+            index[key] = file
+        safetensors.numpy.save_file(tensors, folder / file, {"format": "np" if layout.paddlenlp else "pt"})
+    if shards[1:]:
+        listing = {"metadata": {"total_size": total}, "weight_map": index}
+        _write_json(folder / "model.safetensors.index.json", listing)
+    _write_json(folder / "config.json", description)
+
+
+def _write_adapters(folder: Path, trained: _Trained, base: str, dtype: str) -> None:
+    c, names = trained.config, sorted(trained.trained)
+    tensors = {
+        PEFT_PREFIX + name: trained.checkpoint.whole("weight", name).astype(_TYPES[dtype]) for name in names
+    }
+    safetensors.numpy.save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    # A pattern, because PEFT would match a plain "gate_proj" in the routed experts too.
+    targets = sorted({name.split(".", 3)[3].partition(".lora_")[0] for name in names})
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": c.lora_rank,
+        "lora_alpha": c.lora_alpha,
+        "target_modules": rf".*\.({'|'.join(targets)})",
+    }
+    _write_json(folder / ADAPTER_CONFIG, settings)
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, origin: Path | None, paddlenlp: bool) -> None:
+    """With the chat template that the run trained with, or with none if it used none."""
+    if origin is None:
+        tokenizer.backend.save(str(folder / "tokenizer.json"))
+    for name in _COPIED:
+        if origin and (origin / name).is_file():
+            shutil.copyfile(origin / name, folder / name)
+    settings = {key: value for key, value in tokenizer.settings.items() if key != "chat_template"}
+    if not paddlenlp:  # a family's own class may rebuild the tokenizer, and split text differently
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    template = {"chat_template": tokenizer.template} if tokenizer.template else {}
+    _write_json(folder / "tokenizer_config.json", settings | template)
+
+
+def _earlier_export(folder: Path, overwrite: bool) -> list[Path]:
+    """What must make way. Nothing but an earlier export's own files ever does."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return []
+    try:
+        listed = json.loads((folder / RECORD).read_bytes())["files"]
+        earlier = [path for path in folder.iterdir() if path.name in listed]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder} exists, and is not an earlier export; name a new or empty folder"
+        ) from None
+    if not overwrite:
+        raise InputError(f"{folder} holds an earlier export; name a new folder, or set overwrite=True")
+    return earlier
+
+
+def export(
+    source: Run | Study | str | os.PathLike[str], folder: str | os.PathLike[str], *, merge_lora: bool = True,
+    layout: Literal["transformers", "paddlenlp"] = "transformers",
+    dtype: Literal["float32", "bfloat16"] = "float32",
+    model: str | os.PathLike[str] | None = None, overwrite: bool = False,
+) -> Path:  # fmt: skip
+    """Writes the newest checkpoint of a Run, a study's folder or a checkpoint path as a model folder.
+
+    `merge_lora=False` writes the adapters alone, as PEFT does. `model` says where the starting model is
+    now, if it has moved. See docs/export.md.
+    """
+    if layout not in ("transformers", "paddlenlp"):
+        raise refuse("layout", layout, "is unknown; choose transformers or paddlenlp")
+    if dtype not in _TYPES:
+        raise refuse("dtype", dtype, "is unknown; choose float32 or bfloat16")
+    target = Path(folder).expanduser().resolve()
+    earlier = _earlier_export(target, overwrite)
+    trained = _Trained(_find(source), model and os.fspath(model) or None)
+    stored = Layout(trained.model, layout == "paddlenlp")
+    if stored.paddlenlp and (gap := paddlenlp_gap(trained.model)):
+        raise refuse("layout", layout, f"{gap}; use layout='transformers'")
+    if not merge_lora and (stored.paddlenlp or not trained.config.lora):
+        reason = (
+            "adapters apart are in PEFT's layout only" if stored.paddlenlp else "this run has no adapters"
+        )
+        raise refuse("merge_lora", merge_lora, f"{reason}; leave it out")
+
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        draft.mkdir(parents=True)
+        _write_tokenizer(draft, trained.tokenizer, trained.source.folder, stored.paddlenlp)
+        if merge_lora:
+            _write_model(draft, stored, trained.merged, trained.description(dtype))
+        else:
+            if not (base := trained.base_for_peft()):
+                (draft / "base").mkdir()
+                _write_model(draft / "base", stored, trained.base, trained.description(dtype))
+            _write_adapters(draft, trained, base or str(target / "base"), dtype)
+        saved, files = trained.checkpoint.manifest, [*sorted(path.name for path in draft.iterdir()), RECORD]
+        record = {"checkpoint": saved.id, "step": saved.step, "config": saved.config, "files": files}
+        _write_json(draft / RECORD, record)
+        for path in earlier:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if target.exists():  # kept, since it may be someone's working folder
+            for name in files:
+                (draft / name).replace(target / name)
+        else:
+            draft.rename(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"could not write {target}: {error}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return target
