@@ -110,50 +110,75 @@ def _is_stepwise(study: Study) -> bool:
     return bool(found and found[1] != "grid") and all(row.timing for row in study.comparisons)
 
 
-# fmt: off
-_TIMED = "a step after warm-up", lambda study: any(map(study.timing, study))
-_COMPARED = "two finished runs with a step after warm-up", lambda study: any(
-    row.speedup and row.run != row.baseline for row in study.comparisons)
+def _sends(run: Run, table: str = "calls") -> bool:
+    return {table, "steps"} <= run.stored_tables.keys()
+
+
+def _is_routed(run: Run) -> bool:
+    return len(run.arrays.get("routing", ())) > 0
+
+
+def _above_one(run: Run, setting: str) -> bool:
+    return (run.config.get(setting) or 1) > 1
+
+
+def _timed(study: Study) -> list[Run]:
+    return [row.run for row in study.comparisons if row.timing]
+
+
+# What a panel needs: in words, and as a test of a study.
+_TIMED = "a step after warm-up", lambda study: bool(_timed(study))
+_COMPARED = (
+    "two finished runs with a step after warm-up",
+    lambda study: any(row.speedup and row.run != row.baseline for row in study.comparisons),
+)
 _STEPWISE = "a cumulative or one-at-a-time study of several settings, with every run timed", _is_stepwise
-_SENT = "a run on several ranks", _any_run(lambda run: "calls" in run.stored_tables and "steps" in run.stored_tables)
-_SENT_AND_TIMED = "a run on several ranks, with a step after warm-up", lambda study: any(
-    "calls" in run.stored_tables and study.timing(run) for run in study)
-_TRADED = "two timed runs, and one on several ranks", lambda study: _SENT_AND_TIMED[1](study) and (
-    sum(bool(row.timing) for row in study.comparisons) > 1)
-_PEERS = "a real run on several ranks", _any_run(lambda run: {"ledger", "steps"} <= run.stored_tables.keys())
-_NODES = "a real run with ranks_per_node above 1", _any_run(
-    lambda run: (run.config.get("ranks_per_node") or 1) > 1 and {"ledger", "steps"} <= run.stored_tables.keys())
-_ROUTED = "record_routing=True", _any_run(lambda run: len(run.arrays.get("routing", ())))
-_SPREAD = "record_routing=True, and experts on several ranks", _any_run(
-    lambda run: len(run.arrays.get("routing", ())) and (run.config.get("expert_parallel_degree") or 1) > 1)
-_TRAINED = "a step of a real run", _steps("loss")
+_PROFILED = "profile_operators=True", _has("operators")
+_SENT = "a run on several ranks", _any_run(_sends)
+_SENT_TIMED = "a timed run on several ranks", lambda study: any(map(_sends, _timed(study)))
+_TRADED = (
+    "two timed runs, one of them on several ranks",
+    lambda study: len(_timed(study)) > 1 and any(map(_sends, _timed(study))),
+)
+_PEERS = "a real run on several ranks", _any_run(lambda run: _sends(run, "ledger"))
+_NODES = (
+    "a real run with ranks_per_node above 1",
+    _any_run(lambda run: _sends(run, "ledger") and _above_one(run, "ranks_per_node")),
+)
+_ROUTED = "record_routing=True", _any_run(_is_routed)
+_SPREAD = (
+    "record_routing=True, and experts on several ranks",
+    _any_run(lambda run: _is_routed(run) and _above_one(run, "expert_parallel_degree")),
+)
+_PADDED = "a dispatcher that pads or drops", _steps("dropped", "padding")
+_REAL = "a step of a real run"
 
 step_time = _panel("step_time", "Step time by phase", "Time", _TIMED)
 speedups = _panel("speedups", "Speed-ups", "Time", _COMPARED)
-waterfall = _panel("waterfall", "What each change adds", "Time", _STEPWISE)
-timeline = _panel("timeline", "Timeline of a step", "Time", ("a step of a real run", _has("timeline")), True)
-operators = _panel("operators", "Time by operator", "Time", ("profile_operators=True", _has("operators")), True)
+waterfall = _panel("waterfall", "What each change saves", "Time", _STEPWISE)
+timeline = _panel("timeline", "Timeline of a step", "Time", (_REAL, _has("timeline")), per_run=True)
+operators = _panel("operators", "Time by operator", "Time", _PROFILED, per_run=True)
 
 volume_by_purpose = _panel("volume_by_purpose", "Volume by purpose", "Communication", _SENT)
 volume_by_collective = _panel("volume_by_collective", "Volume by collective", "Communication", _SENT)
 pareto = _panel("pareto", "Volume against time", "Communication", _TRADED)
-overlap = _panel("overlap", "Hidden and exposed communication", "Communication", _SENT_AND_TIMED)
+overlap = _panel("overlap", "Hidden and exposed communication", "Communication", _SENT_TIMED)
 node_traffic = _panel("node_traffic", "Inside and between nodes", "Communication", _NODES)
-rank_traffic = _panel("rank_traffic", "Rank to rank", "Communication", _PEERS, True)
+rank_traffic = _panel("rank_traffic", "Rank to rank", "Communication", _PEERS, per_run=True)
 
-expert_load = _panel("expert_load", "Load by expert", "Routing", _ROUTED, True)
-rank_load = _panel("rank_load", "Load by rank", "Routing", _SPREAD, True)
+expert_load = _panel("expert_load", "Load by expert", "Routing", _ROUTED, per_run=True)
+rank_load = _panel("rank_load", "Load by rank", "Routing", _SPREAD, per_run=True)
 token_copies = _panel("token_copies", "Copies of a token", "Routing", _SPREAD)
-padding = _panel("padding", "Dropped tokens and padding", "Routing",
-    ("a dispatcher that pads or drops", _steps("dropped", "padding")))
+padding = _panel("padding", "Dropped tokens and padding", "Routing", _PADDED)
 
-training_curves = _panel("training_curves", "Loss and gradient norm", "Training", _TRAINED)
-rewards = _panel("rewards", "Reward margin and accuracy", "Training", _TRAINED)
-log_probabilities = _panel("log_probabilities", "Log-probabilities", "Training", _TRAINED)
-length_bias = _panel("length_bias", "Margin against length", "Training", ("a step of a real run", _has("pairs")), True)
+training_curves = _panel("training_curves", "Loss and gradient norm", "Training", (_REAL, _steps("loss")))
+rewards = _panel("rewards", "Reward margin and accuracy", "Training", (_REAL, _steps("logps/chosen")))
+log_probabilities = _panel(
+    "log_probabilities", "Log-probabilities", "Training", (_REAL, _steps("logps/chosen"))
+)
+length_bias = _panel("length_bias", "Margin against length", "Training", (_REAL, _has("pairs")), per_run=True)
 
 memory = _panel("memory", "Peak memory", "Memory", ("a finished run", _any_run(lambda run: run.peak_memory)))
-# fmt: on
 
 
 def rank_grid(grid: Grid) -> Figure:

@@ -11,7 +11,7 @@ import math
 import textwrap
 import threading
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import matplotlib.figure
@@ -21,6 +21,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.font_manager import fontManager
 from matplotlib.patches import Patch
 from matplotlib.text import Text
@@ -57,6 +58,8 @@ COLOURS = {
     "broadcast": SKY, "send": PINK,
 }  # fmt: skip
 _RUN_COLOURS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, INDIGO, WINE)
+_SHADES = LinearSegmentedColormap.from_list("amount", ["#e9f1f9", SKY, BLUE, "#082a55"])
+_PAPER = {"facecolor": "white", "linewidth": 0, "pad": 1}
 _CJK = (
     "Noto Sans CJK SC", "Noto Sans CJK JP", "Source Han Sans SC", "PingFang SC", "Hiragino Sans GB",
     "Microsoft YaHei", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei", "Arial Unicode MS", "Droid Sans Fallback",
@@ -89,8 +92,11 @@ def to_png(figure: matplotlib.figure.Figure) -> bytes:
         finally:
             figure.set_dpi(dpi)
     # A palette makes the file a third of the size, which keeps reports and saved notebooks small.
-    image = Image.frombytes("RGBA", size, pixels).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE)
-    image.putpalette([255 if value > 252 else value for value in image.getpalette() or ()])  # pure white
+    image = Image.frombytes("RGBA", size, pixels).convert("RGB").quantize(255, Image.Quantize.FASTOCTREE)
+    # The paper gets an entry of its own, or it would be averaged with the palest cells.
+    paper = np.frombuffer(pixels, np.uint32).reshape(size[::-1]) == 0xFFFFFFFF
+    image.putpalette([*(image.getpalette() or ()), *[255] * 768][:768])
+    image.paste(255, mask=Image.fromarray(paper))
     image.save(file := io.BytesIO(), "png")
     return file.getvalue()
 
@@ -173,7 +179,7 @@ class Sheet:
 def note(axes: Axes, text: str, x: float, y: float, colour: str = INK) -> None:
     """Just right of a point."""
     offset: dict[str, Any] = {"xytext": (5, 0), "textcoords": "offset points", "annotation_clip": False}
-    axes.annotate(text, (x, y), va="center", size=8.5, color=colour, **offset)
+    axes.annotate(text, (x, y), va="center", size=8.5, color=colour, bbox=_PAPER, **offset)
 
 
 def boxes(axes: Axes, left: ArrayLike, right: ArrayLike, y: ArrayLike, height: float, colour: Any) -> None:
@@ -184,11 +190,18 @@ def boxes(axes: Axes, left: ArrayLike, right: ArrayLike, y: ArrayLike, height: f
     axes.add_collection(PolyCollection(list(corners), facecolors=colour, linewidths=0))
 
 
-def heat_map(sheet: Sheet, table: pd.DataFrame, label: str, form: str, **style: Any) -> None:
+def heat_map(table: pd.DataFrame, label: str, form: str, top: float) -> Sheet:
     """Axes are named after the table's index and columns. Cells carry their values where those fit."""
+    sheet = Sheet(min(1.4 + 0.3 * len(table), 5.5), width=min(5.5 + 0.25 * table.shape[1], WIDTH))
     axes = sheet.axes[0]
     image = axes.imshow(
-        table.to_numpy(float), aspect="auto", interpolation="nearest", origin="upper", **style
+        table.to_numpy(float),
+        aspect="auto",
+        interpolation="nearest",
+        origin="upper",
+        cmap=_SHADES,
+        vmin=0,
+        vmax=top,
     )
     bar = sheet.figure.colorbar(image, ax=axes, label=label, pad=0.02, aspect=14)
     bar.ax.tick_params(color=GREY, labelcolor=INK, labelsize=8.5)
@@ -204,12 +217,13 @@ def heat_map(sheet: Sheet, table: pd.DataFrame, label: str, form: str, **style: 
                 dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.55
                 colour = "white" if dark else INK
                 axes.text(x, y, format(value, form), ha="center", va="center", size=8.5, color=colour)
+    return sheet
 
 
 def names(study: Study, timed: bool = False) -> dict[str, str]:
     """By label, what to call each run, with a mark if it is unfinished or its time is of another kind."""
     short = list(study.labels)
-    if max(map(len, short)) > 60:  # many toggles: say only what changes
+    if max(map(len, short)) > 46:  # many toggles: say only what changes
         steps = [phrases.changes(*pair) for pair in itertools.pairwise(study.settings)]
         chain = all(len(step) == 1 for step in steps)
         from_first = [phrases.changes(study.settings[0], own) for own in study.settings[1:]]
@@ -243,6 +257,11 @@ def time_note(study: Study) -> str:
     if any(run.oversubscribed for run in study):
         parts.append(f"† Oversubscribed: {phrases.OVERSUBSCRIBED}.")
     return " ".join(parts + [phrases.UNCHECKED] * any(run.basis == "modelled" for run in study))
+
+
+def extent(values: "pd.Series[float]", form: Callable[[float], str]) -> str:
+    """The least and the greatest, or one value if they read the same."""
+    return " to ".join(dict.fromkeys(map(form, (values.min(), values.max()))))
 
 
 def count_note(study: Study) -> str:

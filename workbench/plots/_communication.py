@@ -32,8 +32,10 @@ def _by_run(study: Study, rows: pd.DataFrame, column: str) -> pd.DataFrame:
     return rows.groupby(["run", column])["bytes"].sum().unstack(fill_value=0.0).reindex(known, fill_value=0.0)
 
 
-def _largest(table: pd.DataFrame) -> tuple[str, float]:
-    return table.sum().idxmax(), table.sum().max() / (table.sum(axis=None) or 1)
+def _draw_volume(table: pd.DataFrame, study: Study, question: str, notes: str) -> Sheet:
+    sent = canvas.extent(table.sum(axis=1), lambda size: phrases.amount(size, "bytes"))
+    sheet = canvas.bars(table, canvas.names(study), "bytes", _AXIS)
+    return sheet.titled(f"A step sends {sent}. {question}", notes, canvas.count_note(study))
 
 
 def volume_by_purpose(study: Study) -> pd.DataFrame:
@@ -42,10 +44,8 @@ def volume_by_purpose(study: Study) -> pd.DataFrame:
 
 
 def draw_volume_by_purpose(data: pd.DataFrame, study: Study) -> Sheet:
-    title = "What are the bytes for? The largest share, {1:.0%}, is {0}".format(*_largest(data))
     notes = "Dispatch and combine are hidden states; counts, expert ids and weights are routing."
-    sheet = canvas.bars(data, canvas.names(study), "bytes", _AXIS)
-    return sheet.titled(title, notes, canvas.count_note(study))
+    return _draw_volume(data, study, "What for?", notes)
 
 
 def volume_by_collective(study: Study) -> pd.DataFrame:
@@ -84,10 +84,10 @@ def volume_by_collective(study: Study) -> pd.DataFrame:
 
 def draw_volume_by_collective(data: pd.DataFrame, study: Study) -> Sheet:
     table = _by_run(study, data.rename(columns={"bytes_per_step": "bytes"}), "op")
-    title = "Which collectives carry them? {} carries {:.0%} of the bytes".format(*_largest(table))
+    # What most runs send comes first, so that the bars differ at their ends.
+    table = table[(table > 0).sum().sort_values(ascending=False, kind="stable").index]
     notes = "The panel's data has each collective's algorithm and bus bandwidth."
-    sheet = canvas.bars(table, canvas.names(study), "bytes", _AXIS)
-    return sheet.titled(title, notes, canvas.count_note(study))
+    return _draw_volume(table, study, "Through which collectives?", notes)
 
 
 def node_traffic(study: Study) -> pd.DataFrame:
@@ -104,10 +104,10 @@ def node_traffic(study: Study) -> pd.DataFrame:
 
 def draw_node_traffic(data: pd.DataFrame, study: Study) -> Sheet:
     colours = {"between nodes": canvas.RED, "inside a node": canvas.SKY}
-    share = data["between nodes"].sum() / (data.sum(axis=None) or 1)
+    share = canvas.extent((data["between nodes"] / data.sum(axis=1)).fillna(0), "{:.0%}".format)
     sheet = canvas.bars(data, canvas.names(study), "bytes", _AXIS, colours)
     notes = "A node is ranks_per_node consecutive ranks. Figures are counted."
-    return sheet.titled(f"{share:.0%} of the bytes cross from one node to another", notes)
+    return sheet.titled(f"{share} of the bytes cross from one node to another", notes)
 
 
 def rank_traffic(study: Study) -> pd.DataFrame:
@@ -120,9 +120,9 @@ def rank_traffic(study: Study) -> pd.DataFrame:
 
 
 def draw_rank_traffic(data: pd.DataFrame, study: Study) -> Sheet:
-    sheet, (unit, size) = Sheet(min(1.9 + 0.3 * len(data), 5.5)), phrases.unit(data.max(axis=None), "bytes")
+    unit, size = phrases.unit(most := data.max(axis=None), "bytes")
     shown = data.mask(np.eye(len(data), dtype=bool)) / size
-    canvas.heat_map(sheet, shown, f"{unit} a step", ".3g", cmap="Blues", vmin=0)
+    sheet = canvas.heat_map(shown, f"{unit} a step", ".3g", most / size)
     if (node := study[0].config.get("ranks_per_node") or 1) > 1:
         for edge in range(node, len(data), node):
             sheet.axes[0].axhline(edge - 0.5, color=canvas.RED, linewidth=1)
@@ -156,7 +156,7 @@ def draw_overlap(data: pd.DataFrame, study: Study) -> Sheet:
 
 
 def pareto(study: Study) -> pd.DataFrame:
-    """A run is on the front if no other with its baseline beats it on one count and matches it on the other."""
+    """A run is on the front if no other with its baseline is better in one way and no worse in the other."""
     rows = [row for row in study.comparisons if row.timing]
     points = np.array([(bytes_per_step(row.run), row.timing and row.timing.step_seconds) for row in rows])
     label_of = dict(zip(study, study.labels, strict=True))
@@ -186,7 +186,7 @@ def draw_pareto(data: pd.DataFrame, study: Study) -> Sheet:
     axes.scatter(front["x"], front["y"], 190 if few else 70, "none", edgecolors=canvas.INK, clip_on=False)
     ring = Line2D([], [], color=canvas.INK, marker="o", markersize=10, markerfacecolor="none", linewidth=0)
     sheet.legend["on the Pareto front"] = ring
-    axes.set(xlim=(0, 1.08 * points["x"].max() or 1), ylim=(0, 1.12 * points["y"].max()))
+    axes.margins(0.08, 0.12)
     axes.set(xlabel=_AXIS.format(x_unit), ylabel=f"{y_unit} a step")
     axes.grid(True)
     notes = (

@@ -11,7 +11,7 @@ MOST_NUMBERED = 16
 
 
 def draw(grid: Grid) -> canvas.Sheet:
-    """A row for each stage. Tensor groups stand close together, and ranks with one set of experts share a colour."""
+    """A row for each stage. A tensor group stands close together, and an expert group shares a colour."""
     a_stage = grid.data * grid.tensor
     stages, columns = min(grid.pipeline, 64), min(a_stage, 256)
     stage, place = np.divmod(np.arange(stages * columns), columns)

@@ -20,6 +20,6 @@ def memory(study: Study) -> pd.DataFrame:
 def draw_memory(data: pd.DataFrame, study: Study) -> canvas.Sheet:
     colours = {"largest": [style["color"] for style in canvas.styles(study).values()]}
     sheet = canvas.bars(data[["largest"]], canvas.names(study), "bytes", "{} at the peak", colours)
-    extent = dict.fromkeys(phrases.amount(size, "bytes") for size in data["largest"].agg(["min", "max"]))
+    extent = canvas.extent(data["largest"], lambda size: phrases.amount(size, "bytes"))
     kinds = phrases.listed("modelled" if run.basis == "modelled" else "measured" for run in study)
-    return sheet.titled(f"The largest rank needs {' to '.join(extent)}", f"Each run's own peak, {kinds}.")
+    return sheet.titled(f"The largest rank needs {extent}", f"Each run's own peak, {kinds}.")

@@ -29,12 +29,11 @@ def _load(layer: Array, target: Array, name: str, targets: int) -> pd.DataFrame:
 
 def _draw_load(data: pd.DataFrame, what: str) -> Sheet:
     relative = data.div(data.mean(axis=1), axis=0)
-    sheet, worst = Sheet(min(1.3 + 0.3 * len(data), 5.5)), relative.max(axis=None)
-    canvas.heat_map(sheet, relative, "× the even share", ".2f", cmap="Blues", vmin=0, vmax=max(worst, 2))
+    worst = relative.max(axis=None)
+    sheet = canvas.heat_map(relative, "× the even share", ".2f", max(worst, 2))
     layer, target = relative.stack().idxmax()
-    return sheet.titled(
-        f"The busiest {what} gets {worst:.2f}× its even share: {what} {target} in layer {layer}", _COUNTED
-    )
+    title = f"The busiest {what} gets {worst:.2f}× its even share"
+    return sheet.titled(title, f"That is {what} {target} in layer {layer}.", _COUNTED)
 
 
 def expert_load(study: Study) -> pd.DataFrame:
@@ -82,7 +81,7 @@ def token_copies(study: Study) -> pd.DataFrame:
 def draw_token_copies(data: pd.DataFrame, study: Study) -> Sheet:
     ends = {run: f"{first + again:.2f} leave" for run, first, again, _ in data.itertuples()}
     sheet = canvas.bars(data, canvas.names(study), "count", "copies of a token in a layer", _FATES, ends)
-    notes = "alltoallv sends all that leave, alltoallv_dedup only the first, and allgather one to every other rank."
+    notes = "alltoallv sends all that leave, alltoallv_dedup the first, and allgather one to each other rank."
     return sheet.titled("How many copies of a token have to travel?", notes, _COUNTED)
 
 
@@ -101,7 +100,7 @@ def draw_padding(data: pd.DataFrame, study: Study) -> Sheet:
     lost = (
         f"Up to {shares['dropped'].max():.1%} of token copies are" if data["dropped"].any() else "No token is"
     )
-    title = f"{lost} dropped, and padding adds up to {shares['padding'].max():.0%}"
+    title = f"{lost} dropped; padding adds at most {shares['padding'].max():.0%}"
     return sheet.titled(
         title, "Shares are of the token copies that the routers asked for.", canvas.count_note(study)
     )

@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from workbench.config import KERNELS
 from workbench.plots import _canvas as canvas
 from workbench.plots._canvas import COLOURS, Sheet
 from workbench.results import phrases
@@ -33,7 +34,7 @@ def draw_step_time(data: pd.DataFrame, study: Study) -> Sheet:
     share = (data["communication"] + data["waiting"]) / data["clock"]
     title = "Where does a step's time go?"
     if share.max() >= 0.01:
-        extent = " to ".join(dict.fromkeys(f"{value:.0%}" for value in (share.min(), share.max())))
+        extent = canvas.extent(share, "{:.0%}".format)
         title = f"Exposed communication and waiting take {extent} of a step"
     return sheet.titled(title, "Mean over ranks, without warm-up.", canvas.time_note(study))
 
@@ -58,14 +59,19 @@ def draw_speedups(data: pd.DataFrame, study: Study) -> Sheet:
     faces = np.where(table["winner"].eq(True), colours, "white")
     axes.axvline(1, color=canvas.MUTED, linewidth=0.8)
     axes.hlines(y, table["low"], table["high"], list(colours), linewidth=2 if named else 0.8)
-    axes.scatter(table["ratio"].mask(is_baseline), y, 42 if named else 8, faces, edgecolors=colours, zorder=3)
+    axes.scatter(
+        table["ratio"].mask(is_baseline), y, 42 if named else 8, faces, edgecolors=list(colours), zorder=3
+    )
     axes.scatter(np.ones(is_baseline.sum()), y[is_baseline], 70, canvas.INK, marker="|", zorder=3)
 
     low, high = data[["ratio", "low"]].min(axis=None), data[["ratio", "high"]].max(axis=None)
     margin = max(high / low, 1.2) ** 0.06
     axes.set(xscale="log", xlim=(min(low, 0.95) / margin, max(high, 1.05) * margin))
     wide = LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,))
-    axes.xaxis.set(major_locator=wide if high / low > 5 else MaxNLocator(6), minor_locator=NullLocator())
+    axes.xaxis.set(
+        major_locator=wide if high / low > 5 else MaxNLocator(7, steps=(1, 2, 5, 10)),
+        minor_locator=NullLocator(),
+    )
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
     axes.set_xlabel("speed-up over the run's baseline (right is faster)")
     for place, row in enumerate(study.comparisons if named else []):
@@ -82,7 +88,7 @@ def draw_speedups(data: pd.DataFrame, study: Study) -> Sheet:
         return sheet.titled(title, "An interval needs five shared timing rounds.", canvas.time_note(study))
     title = "No run is clearly faster or slower than its baseline"
     if winners := int(compared["winner"].sum()):
-        title = f"A clear difference from the baseline in {winners} of {phrases.counted(len(compared), 'comparison')}"
+        title = f"A clear difference in {winners} of {phrases.counted(len(compared), 'comparison')}"
     return sheet.titled(title, "Lines are 95% intervals over timing rounds.", canvas.time_note(study))
 
 
@@ -126,13 +132,17 @@ def draw_waterfall(data: pd.DataFrame, study: Study) -> Sheet:
     for place, seconds in totals.items():
         canvas.note(axes, amount(seconds, "seconds"), seconds / size, place)
     for place, (before, after) in enumerate(data[["before", "after"]].to_numpy()[: canvas.MOST_NAMED], 1):
-        saved = ("−" if after < before else "+") + amount(abs(after - before), "seconds")
-        canvas.note(axes, saved, max(before, after) / size, place)
+        step = ("−" if after < before else "+") + amount(abs(after - before), "seconds")
+        canvas.note(axes, step, max(before, after) / size, place)
     axes.set(xlim=(0, 1.14 * longest / size), xlabel=f"{unit} a step")
     sheet.key({name: colour for name, colour in colours.items() if name in ("step time", *verdicts)})
     on_cpu = any(run.basis != "modelled" and run.config.get("device") == "cpu" for run in study)
     notes = "A change is coloured if it stands after Holm's correction.", canvas.time_note(study)
-    return sheet.titled("What does each change save?", *notes, phrases.CPU_ONLY * on_cpu)
+    title, saved = "What does each change save?", (data["before"] - data["after"])[verdicts == "faster"]
+    if len(saved):
+        change = data.loc[saved.idxmax(), "change"].removeprefix("+ ")
+        title = f"The largest clear saving is {amount(saved.max(), 'seconds')} a step, from {change}"
+    return sheet.titled(title, *notes, phrases.CPU_ONLY * on_cpu)
 
 
 def timeline(study: Study) -> pd.DataFrame:
@@ -187,22 +197,22 @@ def operators(study: Study) -> pd.DataFrame:
     """Seconds in one profiled step, as a mean over ranks. Operators that ran in no kernel are "other"."""
     table = study[0].table("operators")
     part = table["direction"].mask(table["direction"] == "", table["operator"])
+    part = part.mask(table["operator"] == "adamw", "optimizer")
     seconds = table.groupby(["operator", part])["seconds"].sum().unstack(fill_value=0.0)
-    parts = [name for name in ("forward", "backward", "communication", "other") if name in seconds]
+    parts = [name for name in (*PHASES, "other") if name in seconds]
     return (
         seconds.loc[seconds.sum(axis=1).sort_values(ascending=False).index, parts] / table["rank"].nunique()
     )
 
 
 def draw_operators(data: pd.DataFrame, study: Study) -> Sheet:
-    used, seconds = study[0].implementations, data.sum(axis=1)
+    used = {KERNELS.get(name, name): which for name, which in study[0].implementations.items()}
+    seconds = data.sum(axis=1)
     labels = {name: f"{name} ({used[name]})" if name in used else name for name in data.index}
     ends = {name: f"{amount(own, 'seconds')}, {own / seconds.sum():.0%}" for name, own in seconds.items()}
     title = "Which operators take the time?"
     if kernels := [name for name in data.index if name not in ("other", "communication")]:
-        title = f"{kernels[0]} is the costliest operator, at {seconds[kernels[0]] / seconds.sum():.0%} of the step"
-    notes = (
-        "One extra step, mean over ranks. Forward includes the reference, and communication includes waiting."
-    )
+        title = f"{kernels[0]} is the costliest operator, at {seconds[kernels[0]] / seconds.sum():.0%}"
+    notes = "One extra step, mean over ranks. Forward includes the reference; communication, waiting."
     sheet = canvas.bars(data, labels, "seconds", "{} in the profiled step", ends=ends)
     return sheet.titled(title, notes, canvas.time_note(study))

@@ -31,30 +31,29 @@ def _curves(study: Study, columns: Mapping[str, str]) -> pd.DataFrame:
 
 
 def _draw_curves(data: pd.DataFrame, study: Study, columns: Mapping[str, str], title: str) -> Sheet:
-    """A column of axes for each quantity, and a row for each split."""
-    splits, styles, names = list(data["split"].unique()), canvas.styles(study), canvas.names(study)
-    sheet = Sheet(0.6 + 2.1 * len(splits), len(columns), len(splits), sharex=True)
-    cells = [(split, column) for split in splits for column in columns]
-    for axes, (split, column) in zip(sheet.axes, cells, strict=True):
-        own = data[data["split"] == split].dropna(subset=column)
-        if own.empty:
-            axes.set_visible(False)
-            continue
-        steps, values, runs = (
-            own["step"].to_numpy(),
-            own[column].to_numpy(),
-            own.groupby("run", sort=False).indices,
-        )
-        for place, (label, rows) in enumerate(runs.items()):
+    """Axes for each quantity in each split that has it."""
+    styles, names = canvas.styles(study), canvas.names(study)
+    cells = [
+        (split, column, own.dropna(subset=column))
+        for split, own in data.groupby("split", sort=False)
+        for column in columns
+        if own[column].notna().any()
+    ]
+    rows = 2 if len(cells) == 4 else 1
+    sheet = Sheet(0.6 + 2.1 * rows, len(cells) // rows, rows, sharex=True)
+    for axes, (split, column, own) in zip(sheet.axes, cells, strict=True):
+        steps, values = own["step"].to_numpy(), own[column].to_numpy()
+        runs = own.groupby("run", sort=False).indices
+        for place, (label, at) in enumerate(runs.items()):
             # Runs that train the same model coincide, so each is drawn thinner than the one under it.
-            width = 1.2 + 2.6 * (len(runs) - 1 - place) / len(runs) if len(runs) <= 8 else 1.0
-            marks = {"markersize": 2.5 + 1.3 * width, "markevery": max(len(rows) // 15, 1)}
-            (line,) = axes.plot(steps[rows], values[rows], linewidth=width, **marks, **styles[label])
-            if 1 < len(study) <= canvas.MOST_NAMED or study[0].status != "ok" and len(study) == 1:
+            width = 1.2 + 3.6 * (len(runs) - 1 - place) / len(runs) if len(runs) <= 8 else 1.0
+            style = styles[label] | {"markersize": 2.5 + 1.3 * width, "markevery": max(len(at) // 15, 1)}
+            (line,) = axes.plot(steps[at], values[at], linewidth=width, **style)
+            if len(study) <= canvas.MOST_NAMED:
                 sheet.legend.setdefault(names[label], line)
         axes.set_title(f"{split}: {columns[column]}")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.set_xlabel("step" * (split == splits[-1]))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        axes.set_xlabel("step" * axes.get_subplotspec().is_last_row())  # type: ignore[union-attr]
         axes.grid(True)
         if column == "rewards/accuracies":
             axes.set_ylim(-0.04, 1.04)
@@ -64,7 +63,7 @@ def _draw_curves(data: pd.DataFrame, study: Study, columns: Mapping[str, str], t
     same = any(row.parity.verdict == "same" and row.run != row.baseline for row in study.comparisons)
     forecasts = "Forecasts do not train, and are left out." * any(run.basis == "modelled" for run in study)
     notes = (
-        "Measured; each training step sees other pairs.",
+        "Measured; each training step has its own pairs.",
         "Runs that train the same model coincide." * same,
     )
     return sheet.titled(title, *notes, forecasts)

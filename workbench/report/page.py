@@ -15,7 +15,7 @@ from workbench.results.study import Study
 
 MOST_FEATURED = 4
 FEATURED_BYTES = 1_200_000
-"""Panels of one run are drawn for a few runs only, and only while they fit, so that a report can be mailed."""
+"""A run's own panels are drawn for a few runs, and only while they fit, so that a report can be mailed."""
 
 
 def _featured(study: Study) -> list[Run]:

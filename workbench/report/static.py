@@ -58,6 +58,7 @@ def picture(panel: plots.Panel, study: Study, run: Run | None = None) -> dict[st
     figure = panel(study, run)
     return {
         "alt": f"{panel.title}. {figure.get_label()}",
+        "width": f"{figure.get_figwidth() * 96:.0f}",
         "png": base64.b64encode(plots.to_png(figure)).decode(),
     }
 
@@ -87,7 +88,7 @@ def _cells(row: Comparison, baseline: str) -> list[Cell]:
         parity = Cell(str(row.parity), note=(row.parity.parameter or "") * (tone == "bad"), tone=tone)
     return [
         _figure(
-            timing and timing.step_seconds,
+            timing.step_seconds if timing else None,
             "seconds",
             phrases.basis([run]) + ", oversubscribed" * run.oversubscribed,
         ),

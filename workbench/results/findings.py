@@ -1,6 +1,5 @@
 """What a study shows, in a few sentences. Every word of them is computed from its runs."""
 
-import math
 from collections.abc import Iterator
 
 from workbench.config import TOGGLES
@@ -29,11 +28,10 @@ def results(study: Study) -> list[str]:
     if len(compared) <= MOST:
         return [_against_baseline(study, row) for row in compared]
     ratios = {row.run: row.speedup for row in compared if row.speedup}
-    ranked = sorted(
-        (row for row in compared if row.speedup),
-        key=lambda row: (not ratios[row.run].winner, -abs(math.log(ratios[row.run].ratio))),
-    )
-    return [_tally(compared), *(_against_baseline(study, row) for row in ranked[: MOST - 2])]
+    timed = sorted((row for row in compared if row.speedup), key=lambda row: -ratios[row.run].ratio)
+    ranked = [row for row in timed if ratios[row.run].winner] or timed
+    ends = {row.run: row for row in ranked[:2] + ranked[-1:]}  # the two fastest and the slowest
+    return [_tally(study, compared), *(_against_baseline(study, row) for row in ends.values())]
 
 
 def problems(study: Study) -> list[str]:
@@ -95,7 +93,7 @@ def _alone(row: Comparison) -> str:
     return f"{row.label} {listed(parts)}."
 
 
-def _tally(rows: list[Comparison]) -> str:
+def _tally(study: Study, rows: list[Comparison]) -> str:
     tested = [row.speedup for row in rows if row.speedup and row.speedup.low is not None]
     faster = sum(speedup.winner and speedup.ratio > 1 for speedup in tested)
     slower = sum(speedup.winner and speedup.ratio < 1 for speedup in tested)
@@ -106,22 +104,31 @@ def _tally(rows: list[Comparison]) -> str:
         "without an interval": len(rows) - len(tested),
     }
     same = sum(row.parity.verdict == "same" for row in rows)
+    baselines = [study.labels[study.runs.index(run)] for run in {row.baseline for row in rows}]
+    against = f"“{baselines[0]}”" if len(baselines) == 1 else "their baselines"
     return (
-        f"Of {len(rows)} runs set against a baseline ({_basis(*(row.run for row in rows))}): "
+        f"{len(rows)} runs are compared with {against} ({_basis(*(row.run for row in rows))}): "
         + listed(f"{number} {what}" for what, number in speeds.items() if number)
-        + f"; the same model is trained by {same}" * bool(same)
-        + ". The largest differences follow."
+        + (f"; {same} train{'s' * (same == 1)} the same model." if same else ".")
     )
 
 
+def _names(study: Study, row: Comparison) -> tuple[str, str, str]:
+    """What to call a run and its baseline, and the settings that tell that baseline from the others."""
+    settings = dict(zip(study, study.settings, strict=True))
+    ours, theirs = settings[row.run], settings[row.baseline]
+    changed = [phrases.settings({name: value}) for name, value in phrases.changes(theirs, ours).items()]
+    if not (subject := " + ".join(filter(None, changed))):
+        return row.label, study.labels[study.runs.index(row.baseline)], ""
+    other = phrases.settings(phrases.changes(ours, theirs)) if len(changed) == 1 else ""
+    baselines = {each.baseline for each in study.comparisons if each.run.status == "ok"}
+    telling = {name for run in baselines for name in phrases.changes(theirs, settings[run])}
+    context = {name: value for name, value in ours.items() if name in telling and theirs[name] == value}
+    return subject, other or "the baseline", phrases.settings(context)
+
+
 def _against_baseline(study: Study, row: Comparison) -> str:
-    places = [study.runs.index(run) for run in (row.run, row.baseline)]
-    ours, theirs = (study.settings[place] for place in places)
-    subject = phrases.settings(phrases.changes(theirs, ours))
-    other = phrases.settings(phrases.changes(ours, theirs))
-    context = phrases.settings({name: value for name, value in ours.items() if theirs[name] == value})
-    if not (subject and other):
-        subject, other, context = row.label, study.labels[places[1]], ""
+    subject, other, context = _names(study, row)
     volume = _volume(bytes_per_step(row.run), bytes_per_step(row.baseline), other)
     parity = {
         "same": "trains the same model",

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from workbench.results.study import Study
 Values = dict[str, Any]
 Axes = dict[str, list[Any]]
 WIDTH = 88
+_NOT_TEXT = re.compile(r'[\d.e+-]*|~|null|none|true|false|yes|no|on|off|[\[{"].*', re.IGNORECASE | re.DOTALL)
 
 
 def design_of(rows: Sequence[Mapping[str, Any]]) -> tuple[Axes, str] | None:
@@ -79,16 +81,9 @@ def _split(runs: Sequence[Run]) -> tuple[Values, list[Values]]:
     return common, [{k: row[k] for k in row if k not in (*common, "output_dir", "rounds")} for row in rows]
 
 
-def _needs(study: Study) -> list[str]:
-    """What the runs used that lived only in their notebook."""
-    code = [f"register the {row['kind']} {row['name']!r}" for run in study for row in run.registered]
-    data = [
-        f"put the pairs back in place of {value!r}"
-        for run in study
-        for name in ("data", "eval_data")
-        if str(value := run.given.get(name)).startswith("memory:")
-    ]
-    return list(dict.fromkeys(code + data))
+def _registered(study: Study) -> list[str]:
+    """The user's own code that the runs called."""
+    return list(dict.fromkeys(f"{row['kind']} {row['name']!r}" for run in study for row in run.registered))
 
 
 def python_source(study: Study) -> str:
@@ -96,7 +91,7 @@ def python_source(study: Study) -> str:
     if not (runs := [run for run in study if run.basis != "modelled"]):
         return ""
     common, own = _split(runs)
-    first = "".join(f"# First {need}.\n" for need in _needs(study))
+    first = "".join(f"# First register the {code}.\n" for code in _registered(study))
     if found := design_of(own):
         return first + python_for(common, *found)
     configs = "".join(f"    base.replace({', '.join(_keywords(values))}),\n" for values in own)
@@ -105,12 +100,8 @@ def python_source(study: Study) -> str:
 
 def _word(value: Any) -> str:
     """Text stays bare unless the command line would read it as something else."""
-    if isinstance(value, str) and value[:1] not in '[{"' and value == value.strip():
-        try:
-            json.loads(value)
-        except ValueError:
-            return value
-    return json.dumps(value, ensure_ascii=False)
+    bare = isinstance(value, str) and value == value.strip() and not _NOT_TEXT.fullmatch(value)
+    return value if bare else json.dumps(value, ensure_ascii=False)
 
 
 def _words(values: list[Any]) -> str:
@@ -121,8 +112,8 @@ def _words(values: list[Any]) -> str:
 
 
 def shell_command(study: Study) -> str | None:
-    """None if no one command gives these runs: they are no whole design, or need a notebook's code or data."""
-    if not study.runs or _needs(study) or any(run.basis == "modelled" for run in study):
+    """None if no one command gives these runs: they are not a whole design, or need registered code."""
+    if not study.runs or _registered(study) or any(run.basis == "modelled" for run in study):
         return None
     common, own = _split(study.runs)
     if not (found := design_of(own)):
