@@ -87,6 +87,7 @@ class Run(pydantic.BaseModel):
     data: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     peak_memory: list[int] = []  # bytes, by rank
+    forecast: dict[str, Any] = {}  # what only a modelled run has; see docs/forecast.md
     parameters: list[str] = []  # names of the fingerprints' rows
     log: str = ""
 
@@ -166,6 +167,7 @@ class Run(pydantic.BaseModel):
         fields = {"id", "status", "error", "basis", "config", "unused", "notices", "implementations", "data"}
         tables = {"steps": self.steps, "comm": self.comm, "evaluation": self.table("evaluation")}
         extras = {"peak_memory_bytes": self.peak_memory_bytes, "oversubscribed": self.oversubscribed}
+        fields |= {"forecast"} if self.forecast else set()
         return json_safe(
             self.model_dump(include=fields) | extras | {k: t.to_dict("records") for k, t in tables.items()}
         )

@@ -37,6 +37,13 @@ def bytes_per_step(run: Run) -> float:
     return sum(size for size, during in sizes if during == "step") * step_weight(run)
 
 
+def _forecast_columns(run: Run) -> dict[str, Any]:
+    if not run.forecast:
+        return {}
+    between = sum(run.forecast["bytes_between_nodes"].values())
+    return {"bytes_between_nodes": between} | {name: run.forecast[name] for name in ("bubble_seconds", "fits")}
+
+
 def summary(study: Study) -> pd.DataFrame:
     label_of = dict(zip(study.runs, study.labels, strict=True))
     rows = [
@@ -57,6 +64,7 @@ def summary(study: Study) -> pd.DataFrame:
             "baseline": label_of[row.baseline],
             "oversubscribed": row.run.oversubscribed,
         }
+        | _forecast_columns(row.run)
         for row, settings in zip(study.comparisons, study.settings, strict=True)
     ]
     return pd.DataFrame(rows, index=pd.Index(study.labels, name="run"))

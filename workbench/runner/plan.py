@@ -4,7 +4,7 @@ import dataclasses
 import importlib.metadata
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import psutil
@@ -100,6 +100,7 @@ def make_plan(
     *,
     trains: bool = True,
     local: bool = True,
+    settle: Callable[[Config], Resolved] | None = None,
 ) -> Plan:
     """Raises for a bad value, an option that no run reads, or a plan with nothing possible in it."""
     bases = [base] if isinstance(base, Config) else list(base)
@@ -111,7 +112,7 @@ def make_plan(
     possible, refused = [], []
     for config, changes in candidates:
         try:
-            resolved = resolve(config.replace(**changes))
+            resolved = (settle or resolve)(config.replace(**changes))
             if local:
                 _check_machine(resolved, trains)
             possible.append(resolved)
