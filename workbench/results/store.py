@@ -49,7 +49,9 @@ def write_run(folder: Path, run: Run) -> None:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("run.json", _document(run))
-        archive.writestr("arrays.safetensors", safetensors.numpy.save(run.arrays))
+        # safetensors writes memory as it lies, so an array in column order would come back scrambled.
+        arrays = {name: array.copy(order="C") for name, array in run.arrays.items()}
+        archive.writestr("arrays.safetensors", safetensors.numpy.save(arrays))
         for name, table in run.stored_tables.items():
             archive.writestr(f"tables/{name}.json", table)
     write_atomically(folder / f"{run.id}.run.zip", buffer.getvalue())
