@@ -31,7 +31,7 @@ def press(results, text):
 def test_run_hands_the_study_to_the_notebook_and_shows_findings(bench):
     assert [run.config["packing"] for run in bench.study] == [True, False]
     assert "2 of 2 runs are complete" in bench._bar.status.value
-    assert "packing off" in bench.results._body.value
+    assert "<table" in bench.results._body.value and "<img" in bench.results._body.value
     assert not bench.running
 
 

@@ -33,10 +33,12 @@ def jupyter_lab(folder):
     private = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
     environment = {name: str(folder / f".{name.lower()}") for name in private}
     environment |= {"JUPYTER_RUNTIME_DIR": str(runtime), "JUPYTER_TOKEN": token}
+    (settings := folder / ".jupyter_config_dir" / "labconfig").mkdir(parents=True)
+    no_news = {"disabledExtensions": {"@jupyterlab/apputils-extension:announcements": True}}
+    (settings / "page_config.json").write_text(json.dumps(no_news))
     command = [
         sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0",
-        "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",  # the default one asks a registry for its list
     ]  # fmt: skip
     with (folder / ".log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=os.environ | environment, stdout=log, stderr=log)
@@ -64,10 +66,10 @@ def open_notebook(browser, folder, address, source):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)], metadata=metadata)
     nbformat.write(notebook, folder / "bench.ipynb")
     page = browser.new_page(viewport={"width": 1280, "height": 1400})
-    page.set_default_timeout(PATIENCE)
+    page.set_default_timeout(PATIENCE / 4)
     expect.set_options(timeout=PATIENCE)
     page.goto(address)
-    expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
+    expect(page.locator("#jp-main-statusbar")).to_contain_text("(ipykernel) | Idle")
     page.locator(".jp-Cell .cm-content").click()
     page.keyboard.press("Control+Enter")
     expect(page.locator(".bench-plan")).to_be_visible()
@@ -121,7 +123,7 @@ def test_from_controls_to_an_offline_report(browser, tmp_path):
         press(page, "Run")
         expect(status).to_contain_text("4 of 4 runs are complete")
         expect(body).to_contain_text("alltoallv")
-        for title, panel in (("Time", "step_time"), ("Communication", "volume")):
+        for title, panel in (("Time", "timeline"), ("Communication", "volume_by_collective")):
             page.locator(".bench-results .lm-TabBar-tab", has_text=title).first.click()
             expect(body.get_by_alt_text(wb.plots.PANELS[panel].title, exact=True)).to_be_visible()
 

@@ -120,6 +120,14 @@ def test_an_option_that_the_loss_does_not_read_is_hidden_and_blocks_nothing():
     assert controls.config.beta == 0.3
 
 
+def test_the_default_study_can_move_to_a_dense_model():
+    recipe = STUDIES["dispatch"]
+    controls = unfolded(recipe.base, recipe.axes)
+    click(field(controls, "model"), "tiny-dense")
+    assert "Top-k is left out: the model has no experts" in card(controls)
+    assert controls.axes == {}
+
+
 def test_a_toggle_that_cannot_apply_is_disabled_with_its_reason():
     controls = unfolded(wb.Config(model="tiny-dense", use_fused_rope=True))
     click(field(controls, "trainer"), "paddlenlp")

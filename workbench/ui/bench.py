@@ -11,7 +11,9 @@ import ipywidgets as widgets
 
 from workbench.config import Config
 from workbench.errors import InputError, suggest
+from workbench.results.reproduce import python_for
 from workbench.results.study import Study
+from workbench.runner import pool as pools
 from workbench.runner.experiment import Experiment
 from workbench.runner.plan import Design
 from workbench.studies import DEFAULT, STUDIES
@@ -52,6 +54,7 @@ class Workbench(shell.Frame):
         """The study of each Run that gave one, oldest first."""
         self._experiment: Experiment | None = None
         self._reported = self._redrawn = 0.0
+        self._resting, self._resting_lock = False, threading.Lock()
 
         names = [(study.name, key) for key, study in STUDIES.items()]
         self._recipe = widgets.Dropdown(options=[*names, ("Your own settings", "")], description="Study")
@@ -131,14 +134,25 @@ class Workbench(shell.Frame):
         self._code.value = "" if self._code.value else shell.attempt(self._python)
 
     def _python(self) -> str:
-        from workbench.results.reproduce import python_for
-
         draft = self.controls._form.draft()
         return _COPY + shell.code_html(python_for(draft.base.given(), draft.axes, draft.design))
 
     def _halt(self) -> None:
         if self._experiment:
             self._experiment.stop()
+        with self._resting_lock:
+            if self._resting:  # the experiment's thread is drawing, and Stop must not wait for that
+                pools.shutdown()
+
+    def _draw_between_jobs(self, stop: threading.Event) -> None:
+        self._resting = True
+        try:
+            if not stop.is_set():
+                self.results._drawing.flush()
+                self.controls._drawing.flush()
+        finally:
+            with self._resting_lock:
+                self._resting = False
 
     def _work(self, stop: threading.Event, fresh: bool = False) -> str:
         draft, earlier = self.controls._form.draft(), list(self.history)
@@ -153,9 +167,8 @@ class Workbench(shell.Frame):
                 if study := experiment.study:
                     self.history = [*earlier, study]
                     self._refresh(study, refined=experiment.progress.stage == "timing")
-                if not stop.is_set() and experiment.progress.stage != "finished":
-                    self.results._between_jobs(stop.is_set)
-                    self.controls._drawing.flush()
+                if experiment.progress.stage != "finished":
+                    self._draw_between_jobs(stop)
 
         self._experiment = experiment = Experiment(
             draft.plan, fresh=fresh or self._fresh.value, listener=listen

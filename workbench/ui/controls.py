@@ -10,6 +10,7 @@ import ipywidgets as widgets
 from workbench.config import Config
 from workbench.errors import InputError, suggest
 from workbench.parallel.grid import Grid
+from workbench.plots import rank_grid
 from workbench.rules import cores
 from workbench.runner.plan import DESIGNS, Design
 from workbench.settings import GROUPS
@@ -18,11 +19,9 @@ from workbench.ui.data import summary_html
 from workbench.ui.fields import SETTINGS, Field, field_for, label_of, text_of
 from workbench.ui.form import Draft, Form, Values
 
-_HINT = (
-    "Choose several chips, or type several numbers with commas, to compare them. The first is the baseline."
-)
+_HINT = "To compare values, choose several chips, or type numbers with commas."
 _GPU = "The GPU path has not been run on a GPU. Check it on yours with `workbench doctor --verify`."
-_PREVIEW = "Data preview"
+_PREVIEW = "Preview"
 _MOST_GRIDS = 3
 
 
@@ -46,6 +45,7 @@ class Controls(shell.Frame):
         self._idle: dict[str, str] = {}
         self._culprit = ""
         self._fields: list[Field] = []
+        self._folds: dict[str, tuple[list[str], Any]] = {}  # group -> its folded settings, and the button
         self._planning = shell.Later(self._plan, delay=0.05)
         self._drawing = shell.Later(self._draw, idle=True)
 
@@ -55,7 +55,8 @@ class Controls(shell.Frame):
         self._design = widgets.Dropdown(
             options=[(text.capitalize(), name) for name, text in DESIGNS.items()], value=design
         )
-        aside = shell.styled(widgets.VBox([self._card, self._design, self._grids]), "aside", "card")
+        hint = shell.styled(widgets.HTML(_HINT), "help")
+        aside = shell.styled(widgets.VBox([self._card, self._design, hint]), "aside", "card")
         super().__init__(shell.styled(widgets.HBox([shell.styled(self._tabs, "grow"), aside]), "split"))
 
         self._design.observe(self._redesigned, "value")
@@ -79,7 +80,10 @@ class Controls(shell.Frame):
         return self._form.design
 
     def _show_axes(self) -> None:
-        """Turns to the page of the last axis."""
+        """Turns to the page of the last axis, and unfolds whatever has been given a value."""
+        for rare, more in self._folds.values():
+            if more.description.startswith("More") and self._form.values.keys() & set(rare):
+                more.click()
         varied = [_group_of(name) for name, held in self._form.values.items() if len(held) > 1]
         if shown := [group for group in varied if group in self._pages]:
             self._tabs.selected_index = self._pages.index(shown[-1])
@@ -105,7 +109,9 @@ class Controls(shell.Frame):
             shell.switch(folded, "hidden", not opening)
 
         more = shell.button("More settings", ", ".join(map(label_of, rare)), fold, "link")
-        return [*self._build([name for name in names if name not in rare]), folded, *[more] * bool(rare)]
+        self._folds[group] = rare, more
+        common = self._build([name for name in names if name not in rare])
+        return [*common, *[self._grids] * (group == "parallel"), folded, *[more] * bool(rare)]
 
     def _build(self, names: list[str]) -> list[Field]:
         fields = [field_for(self._form, name) for name in names]
@@ -146,9 +152,7 @@ class Controls(shell.Frame):
         used = {name: held for name, held in values.items() if name not in self._idle}
         varied = _listing("Varied", {name: held for name, held in used.items() if len(held) > 1})
         fixed = _listing("Fixed", {name: held for name, held in used.items() if len(held) == 1})
-        self._card.value = (
-            f'<div class="bench-plan"><div>{top}</div>{varied or shell.soft(_HINT)}{fixed}{bottom}</div>'
-        )
+        self._card.value = f'<div class="bench-plan"><div>{top}</div>{varied}{fixed}{bottom}</div>'
         self._mark(self._fields)
         self._drawing.request()
 
@@ -172,10 +176,10 @@ def _group_of(name: str) -> str:
 
 def _listing(title: str, values: Values) -> str:
     rows = "".join(
-        f"<dt>{escape(label_of(name))}</dt><dd>{escape(', '.join(text_of(name, v)[:200] for v in held))}</dd>"
+        f"{shell.soft(label_of(name))}<div>{escape(', '.join(text_of(name, v)[:200] for v in held))}</div>"
         for name, held in values.items()
     )
-    return rows and f"<div><h4>{title}</h4><dl>{rows}</dl></div>"
+    return rows and f'<div><h4>{title}</h4><div class="bench-listing">{rows}</div></div>'
 
 
 def _cautions(draft: Draft, values: Values) -> str:
@@ -195,6 +199,4 @@ def _cautions(draft: Draft, values: Values) -> str:
 
 @functools.lru_cache(maxsize=32)
 def _grid_html(grid: Grid) -> str:
-    from workbench.plots import rank_grid
-
     return shell.figure_html(rank_grid(grid), f"The grid of {grid.ranks} ranks")

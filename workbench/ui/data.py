@@ -50,7 +50,7 @@ def summary_html(c: Config) -> str:
     tokenizer = load_tokenizer(find_model(c.model).folder, c.chat_template)
     s = summarise(read_pairs(c.data, c.columns), tokenizer, c.max_seq_len, c.max_prompt_len or 0)
     counts = [
-        _tile("Pairs", f"{s.pairs:,}", f"{len(s.skipped):,} skipped. Layout: {s.layout}"),
+        _tile("Pairs", f"{s.pairs:,}", f"{len(s.skipped):,} skipped. Layout: {s.layout.replace('/', ' / ')}"),
         _tile(
             f"Cut at {s.max_seq_len} tokens",
             f"{s.cut_pairs:,} of {s.measured:,}",
@@ -63,7 +63,7 @@ def summary_html(c: Config) -> str:
         ),
     ]
     lengths = [
-        _tile(f"{part} tokens", f"median {np.median(n):,.0f}", f"{n.min():,} to {n.max():,}", _histogram(n))
+        _tile(part, f"median {np.median(n):,.0f}", f"{n.min():,} to {n.max():,} tokens", _histogram(n))
         for part, n in s.lengths.items()
     ]
     skips = collections.defaultdict(list)

@@ -15,6 +15,7 @@ from workbench import registry, rules
 from workbench.config import Config
 from workbench.errors import ImpossibleError, InputError
 from workbench.runner.plan import Design, Plan, make_plan, variants
+from workbench.studies import TOP_K
 
 MAPPINGS = ("model_overrides", "columns")
 
@@ -108,7 +109,12 @@ def _idle(base: Config, axes: Values, design: Design) -> dict[str, str]:
         with contextlib.suppress(ImpossibleError):
             config = base.replace(**changes)
             off = rules.unavailable(config)
-            reasons.append(off | rules.resolve(config.replace(**dict.fromkeys(off))).unused)
+            try:
+                resolved = rules.resolve(config.replace(**dict.fromkeys(off)))
+            except InputError:  # a dense model refuses top-k, where it would leave a setting unused
+                resolved = rules.resolve(config.replace(**dict.fromkeys([*off, TOP_K])))
+            dense = {} if resolved.architecture.experts else {TOP_K: "the model has no experts"}
+            reasons.append(off | resolved.unused | dense)
     return {name: why for name, why in (reasons or [{}])[0].items() if all(name in own for own in reasons)}
 
 

@@ -1,6 +1,5 @@
 """A study in tabs: findings, panels, pairs and details. Only the tab in view is drawn."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from html import escape
@@ -11,11 +10,13 @@ import ipywidgets as widgets
 
 from workbench.errors import InputError, suggest
 from workbench.files import write_atomically
+from workbench.plots import PANELS
 from workbench.results.run import Run
 from workbench.results.study import Study
 from workbench.ui import shell
 
 _FINDINGS, _PAIRS, _DETAILS = "Findings", "Pairs", "Details"
+_HEADLINE = ("step_time", "volume_by_purpose")
 _WAITING = "Drawing… While ranks are at work this waits for a pause, so as not to disturb their timings."
 
 
@@ -30,7 +31,6 @@ class Results(shell.Frame):
         self._drawn: dict[tuple[str, str], str] = {}  # (page, run) -> HTML
         self._wanted: list[Callable[[Study], tuple[Path, str]]] = []
         self._quiet = False  # the widgets are being set by this class, and not by the user
-        self._abandon: Callable[[], bool] = lambda: False
         self._cost = 0.0
         self._drawing = shell.Later(self._draw, idle=True)
 
@@ -80,14 +80,6 @@ class Results(shell.Frame):
         if not self._drawing.wait(timeout):
             raise TimeoutError(f"still drawing after {timeout:g} s")
 
-    def _between_jobs(self, abandon: Callable[[], bool]) -> None:
-        """For the thread that runs the ranks, while they rest."""
-        self._abandon = abandon
-        try:
-            self._drawing.flush()
-        finally:
-            self._abandon = lambda: False
-
     def _offer(self) -> None:
         named = list(zip(self.study.labels, [run.id for run in self.study], strict=True))
         shown = [pair for pair in named if pair[1] not in self._hidden] or named
@@ -132,13 +124,7 @@ class Results(shell.Frame):
             self._lay_out(view)
             page, run = key = self._in_view()
             if key not in drawn:
-                parts = []
-                for name in self._pages[page]:
-                    if self._abandon():  # Stop must not wait for a page of figures
-                        self._drawing.request()
-                        return
-                    parts.append(shell.attempt(_render, name, view, run))
-                drawn[key] = "".join(parts)
+                drawn[key] = "".join(shell.attempt(_render, name, view, run) for name in self._pages[page])
             self._present(self._body.value)
         except Exception as error:
             self._body.value = shell.error_html(error)
@@ -147,9 +133,8 @@ class Results(shell.Frame):
             self._saved.value = shell.attempt(_saved_html, self._wanted.pop(0), view)
 
     def _lay_out(self, view: Study) -> None:
-        from workbench.plots import PANELS
-
-        pages = {_FINDINGS: ["findings"]}
+        headline = [name for name in _HEADLINE if not self._only and PANELS[name].applies(view)]
+        pages = {_FINDINGS: ["findings", *headline]}
         for name, panel in PANELS.items():
             if name in (self._only or ()) or panel.applies(view):
                 pages.setdefault(panel.section, []).append(name)
@@ -178,13 +163,11 @@ class Results(shell.Frame):
 
         run = study[self._run.value]
         path = _folder(study) / f"{run.id}.trace.json"
-        write_atomically(path, json.dumps(chrome_trace(run)).encode())
+        write_atomically(path, chrome_trace(run).encode())
         return path, "application/json"
 
 
 def _checked(names: Sequence[str]) -> list[str]:
-    from workbench.plots import PANELS
-
     known = [*PANELS, "findings", "pairs", "details"]
     for name in names or [""]:
         if name not in known:
@@ -199,13 +182,10 @@ def _refill(dropdown: Any, options: list[tuple[str, str]]) -> None:
 
 
 def _per_run(names: list[str]) -> bool:
-    from workbench.plots import PANELS
-
     return any(PANELS[name].per_run if name in PANELS else name != "findings" for name in names)
 
 
 def _render(name: str, study: Study, run: str) -> str:
-    from workbench.plots import PANELS
     from workbench.report import static
 
     if name == "findings":
@@ -213,8 +193,6 @@ def _render(name: str, study: Study, run: str) -> str:
     if name not in PANELS:
         return (static.pairs_html if name == "pairs" else static.run_html)(study[run])
     panel = PANELS[name]
-    if not panel.applies(study):
-        return shell.soft(f"{panel.title}: these runs did not record it.")
     return shell.figure_html(panel.draw(study, study[run] if panel.per_run else None), panel.title)
 
 

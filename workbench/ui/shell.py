@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 import ipywidgets as widgets
 
 from workbench.errors import InputError, RunError
+from workbench.plots import to_png
 from workbench.runner import pool as pools
 
 if TYPE_CHECKING:
@@ -83,8 +84,6 @@ def data_url(kind: str, content: bytes) -> str:
 
 
 def figure_html(figure: "Figure", description: str) -> str:
-    from workbench.plots import to_png
-
     source, width = data_url("image/png", to_png(figure)), round(figure.get_figwidth() * 96)
     return f'<img class="bench-figure" width="{width}" alt="{escape(description)}" src="{source}">'
 
