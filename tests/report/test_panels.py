@@ -11,6 +11,7 @@ import workbench as wb
 from workbench import plots
 from workbench.parallel.grid import Grid
 from workbench.results.run import PHASES
+from workbench.results.store import write_run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -180,3 +181,9 @@ def test_a_panel_refuses_what_is_not_a_result():
 def test_the_list_of_panels_loads_no_plotting_library():
     code = "import sys, workbench.plots; print({'matplotlib', 'pandas', 'paddle'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_routing_reads_the_same_from_a_folder(make, tmp_path):
+    routing = np.asfortranarray([[1, 0, 0, 3], [1, 1, 0, 2], [1, 1, 1, 2]])  # as NumPy joins top-1 columns
+    write_run(tmp_path, make(arrays={"routing": routing}, architecture={"experts": 4}))
+    assert plots.expert_load.data(wb.load(tmp_path)).to_numpy().tolist() == [[0, 0, 1, 1], [0, 0, 1, 0]]

@@ -64,3 +64,11 @@ def test_registered_code_has_no_shell_command(make):
     study = wb.Study([make({"loss_type": "mine"}, registered=[{"kind": "loss", "name": "mine"}])])
     assert shell_command(study) is None
     assert python_source(study).startswith("# First register the loss 'mine'")
+
+
+def test_forecasts_are_made_again_exactly():
+    base = wb.Config(ranks=2)
+    study = wb.forecast(base, lengths=(8, 4, 4), routing=2.5, dispatch=["allgather", "alltoallv"])
+    study += wb.forecast(base.replace(ranks=4), hardware="a100")
+    exec(python_source(study), names := {})
+    assert names["study"].runs == study.runs  # a forecast's id is a hash of all that decides it

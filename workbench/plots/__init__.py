@@ -140,10 +140,10 @@ _TRADED = (
     "two timed runs, one of them on several ranks",
     lambda study: len(_timed(study)) > 1 and any(map(_sends, _timed(study))),
 )
-_PEERS = "a real run on several ranks", _any_run(lambda run: _sends(run, "ledger"))
+_PEERS = "a run on several ranks, or a small forecast", _any_run(lambda run: _sends(run, "ledger"))
 _NODES = (
-    "a real run with ranks_per_node above 1",
-    _any_run(lambda run: _sends(run, "ledger") and _above_one(run, "ranks_per_node")),
+    "a run with ranks_per_node above 1",
+    _any_run(lambda run: (_sends(run, "ledger") or run.forecast) and _above_one(run, "ranks_per_node")),
 )
 _ROUTED = "record_routing=True", _any_run(_is_routed)
 _SPREAD = (
@@ -194,3 +194,10 @@ def to_png(figure: Figure) -> bytes:
     from workbench.plots import _canvas
 
     return _canvas.to_png(figure)
+
+
+def __getattr__(name: str) -> Any:
+    """`crossover` and `scaling` take a Config, and make the forecasts that they show."""
+    if name in ("crossover", "scaling"):
+        return getattr(importlib.import_module(f"{__name__}.forecast"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

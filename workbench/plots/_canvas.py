@@ -235,6 +235,7 @@ def names(study: Study, timed: bool = False) -> dict[str, str]:
         label: name
         + f" ({run.status})" * (run.status != "ok")
         + " (emulated)" * (mixed and run.basis == "emulated")
+        + " (modelled)" * (name != label and "(modelled)" in label)
         + " †" * (timed and run.oversubscribed)
         for run, label, name in zip(study, study.labels, short, strict=True)
     }

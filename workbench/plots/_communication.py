@@ -98,16 +98,22 @@ def node_traffic(study: Study) -> pd.DataFrame:
     size = rows["run"].map(sizes)
     path = np.where(rows["rank"] // size == rows["peer"] // size, "inside a node", "between nodes")
     table = _by_run(study, rows.assign(path=path), "path")
-    real = [label for run, label in zip(study, study.labels, strict=True) if run.basis != "modelled"]
-    return table[table.index.isin(real)].reindex(columns=["between nodes", "inside a node"], fill_value=0.0)
+    table = table.reindex(columns=["between nodes", "inside a node"], fill_value=0.0)
+    for run, label in zip(study, study.labels, strict=True):
+        if run.basis == "modelled":  # a large grid has no ledger, but the forecast has added it up
+            sides = [run.forecast.get(key) for key in ("bytes_between_nodes", "bytes_inside_nodes")]
+            table.loc[label] = [np.nan if side is None else sum(side.values()) for side in sides]
+    return table.dropna()
 
 
 def draw_node_traffic(data: pd.DataFrame, study: Study) -> Sheet:
     colours = {"between nodes": canvas.RED, "inside a node": canvas.SKY}
     share = canvas.extent((data["between nodes"] / data.sum(axis=1)).fillna(0), "{:.0%}".format)
     sheet = canvas.bars(data, canvas.names(study), "bytes", _AXIS, colours)
-    notes = "A node is ranks_per_node consecutive ranks. Figures are counted."
-    return sheet.titled(f"{share} of the bytes cross from one node to another", notes)
+    notes = "A node is ranks_per_node consecutive ranks."
+    return sheet.titled(
+        f"{share} of the bytes cross from one node to another", notes, canvas.count_note(study)
+    )
 
 
 def rank_traffic(study: Study) -> pd.DataFrame:

@@ -15,16 +15,17 @@ def draw(grid: Grid) -> canvas.Sheet:
     a_stage = grid.data * grid.tensor
     stages, columns = min(grid.pipeline, 64), min(a_stage, 256)
     stage, place = np.divmod(np.arange(stages * columns), columns)
-    x = place + 0.4 * (place // grid.tensor)
+    gap, half = (0.4, 0.47) if columns <= 64 else (0.0, 0.5)  # finer gaps would only shimmer
+    x = place + gap * (place // grid.tensor)
     sheet = canvas.Sheet(0.6 + min(0.42 * stages, 3.2), width=5.0)
     axes, palette = sheet.axes[0], np.array([canvas.BLUE, canvas.GREEN, canvas.WINE, canvas.INDIGO])
     colours = palette[place // grid.expert % len(palette) * (grid.expert > 1)]
-    canvas.boxes(axes, x - 0.47, x + 0.47, stage, 0.86, list(colours))
+    canvas.boxes(axes, x - half, x + half, stage, 0.86, list(colours))
     if max(stages, columns) <= MOST_NUMBERED:
         for left, row, rank in zip(x, stage, stage * a_stage + place, strict=True):
             axes.text(left, row, str(rank), ha="center", va="center", size=9 - columns / 6, color="white")
     replicas = range(0, groups := -(-columns // grid.tensor), -(-groups // 8))
-    axes.set_xticks([d * (grid.tensor + 0.4) + (grid.tensor - 1) / 2 for d in replicas], map(str, replicas))
+    axes.set_xticks([d * (grid.tensor + gap) + (grid.tensor - 1) / 2 for d in replicas], map(str, replicas))
     axes.set_yticks(range(0, stages, -(-stages // 8)))
     spare = max(6 - x.max(), 0) / 2  # a few ranks stay squares
     axes.set(xlim=(-0.5 - spare, x.max() + 0.5 + spare), ylim=(stages - 0.5, -0.5))
@@ -33,7 +34,7 @@ def draw(grid: Grid) -> canvas.Sheet:
     axes.tick_params(length=0)
     return sheet.titled(
         f"{counted(grid.ranks, 'rank')}: {grid.pipeline} pipeline × {grid.data} data × {grid.tensor} tensor",
-        "Ranks that touch share each matrix." * (grid.tensor > 1),
+        "Ranks that touch share each matrix." * (grid.tensor > 1 and gap > 0),
         f"In a stage, {grid.expert} neighbours of one colour share a set of experts." * (grid.expert > 1),
         f"Only the first {stages} × {columns} are drawn." * (stages * columns < grid.ranks),
     )

@@ -82,10 +82,13 @@ def draw_speedups(data: pd.DataFrame, study: Study) -> Sheet:
     for name, face in (("differs after Holm's correction", canvas.MUTED), ("not shown to differ", "white")):
         sheet.legend[name] = Line2D([], [], color=canvas.MUTED, marker="o", markerfacecolor=face)
 
-    compared = data[data["baseline"] != data.index]
-    if not compared["low"].notna().any():
+    compared = data[(data["baseline"] != data.index) & data["low"].notna()]
+    if compared.empty:
         title = "How do the step times compare? These ratios have no interval"
-        return sheet.titled(title, "An interval needs five shared timing rounds.", canvas.time_note(study))
+        real = any(run.basis != "modelled" for run in study)
+        return sheet.titled(
+            title, "An interval needs five shared timing rounds." * real, canvas.time_note(study)
+        )
     title = "No run is clearly faster or slower than its baseline"
     if winners := int(compared["winner"].sum()):
         title = f"A clear difference in {winners} of {phrases.counted(len(compared), 'comparison')}"

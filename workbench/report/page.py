@@ -13,6 +13,7 @@ from workbench.results import parity, phrases, reproduce
 from workbench.results.run import Run
 from workbench.results.study import Study
 
+_OWN = [panel for panel in PANELS.values() if panel.per_run]
 MOST_FEATURED = 4
 FEATURED_BYTES = 1_200_000
 """A run's own panels are drawn for a few runs, and only while they fit, so that a report can be mailed."""
@@ -20,20 +21,18 @@ FEATURED_BYTES = 1_200_000
 
 def _featured(study: Study) -> list[Run]:
     """The first, any that differ, the fastest and the slowest; and one for each panel that those lack."""
-    real = [
-        row for row in study.comparisons if "steps" in row.run.stored_tables and row.run.basis != "modelled"
-    ]
-    by_time = sorted((row for row in real if row.timing), key=lambda row: row.timing.step_seconds)  # type: ignore[union-attr]
-    differing = [row for row in real if row.parity.verdict == "differs"]
-    ranked = dict.fromkeys(row.run for row in [*real[:1], *differing[:1], *by_time[:1], *by_time[-1:], *real])
-    firsts = [next(filter(panel.applies, ranked), None) for panel in PANELS.values() if panel.per_run]
+    rows = [row for row in study.comparisons if any(panel.applies(row.run) for panel in _OWN)]
+    by_time = sorted((row for row in rows if row.timing), key=lambda row: row.timing.step_seconds)  # type: ignore[union-attr]
+    differing = [row for row in rows if row.parity.verdict == "differs"]
+    ranked = dict.fromkeys(row.run for row in [*rows[:1], *differing[:1], *by_time[:1], *by_time[-1:], *rows])
+    firsts = [next(filter(panel.applies, ranked), None) for panel in _OWN]
     return list(dict.fromkeys([*filter(None, firsts), *list(ranked)[:MOST_FEATURED]]))
 
 
 def _close_ups(study: Study) -> dict[Run, dict[str, Any]]:
     found, room = {}, FEATURED_BYTES
     for run in _featured(study):
-        panels = [panel for panel in PANELS.values() if panel.per_run and panel.applies(run)]
+        panels = [panel for panel in _OWN if panel.applies(run)]
         pairs = static.extremes(run, each=1)
         found[run] = {"pictures": [static.picture(panel, study, run) for panel in panels], "pairs": pairs}
         if (room := room - len(json.dumps(found[run]))) < 0:

@@ -85,7 +85,8 @@ def _cells(row: Comparison, baseline: str) -> list[Cell]:
         parity = Cell("–")
     else:
         tone = {"same": "good", "differs": "bad", "not comparable": "muted"}[row.parity.verdict]
-        parity = Cell(str(row.parity), note=(row.parity.parameter or "") * (tone == "bad"), tone=tone)
+        text = "same (exact)" if row.parity.error == 0 else str(row.parity)
+        parity = Cell(text, note=(row.parity.parameter or "") * (tone == "bad"), tone=tone)
     return [
         _figure(
             timing.step_seconds if timing else None,

@@ -23,10 +23,10 @@ def results(study: Study) -> list[str]:
     compared = [row for row in finished if row.run != row.baseline]
     if not finished:
         return ["No run has finished."]
-    if not compared:
-        return [_alone(row) for row in finished[:MOST]]
     if len(compared) <= MOST:
-        return [_against_baseline(study, row) for row in compared]
+        paired = {run for row in compared for run in (row.run, row.baseline)}
+        alone = [_alone(row) for row in finished if row.run not in paired]
+        return [*(_against_baseline(study, row) for row in compared), *alone]
     ratios = {row.run: row.speedup for row in compared if row.speedup}
     timed = sorted((row for row in compared if row.speedup), key=lambda row: -ratios[row.run].ratio)
     ranked = [row for row in timed if ratios[row.run].winner] or timed
@@ -49,16 +49,20 @@ def problems(study: Study) -> list[str]:
 
 
 def notices(study: Study) -> list[str]:
-    labels = dict(zip(study, study.labels, strict=True))
+    # A long label gives way to the run's number in the table.
+    names = {
+        run: f"“{label}”" if len(label) <= 50 else f"run #{place}"
+        for place, (run, label) in enumerate(zip(study, study.labels, strict=True))
+    }
 
     def about(runs: list[Run], text: str) -> str:
-        whose = listed([f"“{labels[run]}”" for run in runs], 3)
-        return text if len(runs) == len(study) else f"For {whose}: {text}"
+        whose = listed([names[run] for run in runs], 3)
+        return text if len(runs) == len(study) else f"{text.removesuffix('.')} ({whose})."
 
     def limits() -> Iterator[str]:
         if crowded := [run for run in study if run.oversubscribed]:
             yield about(crowded, f"Oversubscribed: {phrases.OVERSUBSCRIBED}.")
-        if any(run.basis == "modelled" for run in study):
+        if any(run.basis == "modelled" and phrases.UNCHECKED not in run.notices for run in study):
             yield phrases.UNCHECKED
         kernels = any(name in (*TOGGLES, "fused") for own in study.settings[:1] for name in own)
         if kernels and any(run.basis != "modelled" and run.config.get("device") == "cpu" for run in study):
@@ -121,7 +125,9 @@ def _names(study: Study, row: Comparison) -> tuple[str, str, str]:
     if not (subject := " + ".join(filter(None, changed))):
         return row.label, study.labels[study.runs.index(row.baseline)], ""
     other = phrases.settings(phrases.changes(ours, theirs)) if len(changed) == 1 else ""
-    baselines = {each.baseline for each in study.comparisons if each.run.status == "ok"}
+    baselines = {
+        each.baseline for each in study.comparisons if each.run.status == "ok" and each.run != each.baseline
+    }
     telling = {name for run in baselines for name in phrases.changes(theirs, settings[run])}
     context = {name: value for name, value in ours.items() if name in telling and theirs[name] == value}
     return subject, other or "the baseline", phrases.settings(context)

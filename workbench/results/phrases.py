@@ -7,7 +7,7 @@ from workbench.results.labels import phrase
 from workbench.results.run import Run
 from workbench.results.statistics import Speedup
 
-UNCHECKED = "Modelled times are forecasts: whole-step GPU times have not been checked against a GPU run."
+UNCHECKED = "Whole-step GPU times have not been checked against a GPU run."
 OVERSUBSCRIBED = "more ranks × threads than cores, so times are time-sliced"
 CPU_ONLY = "A speed-up on a CPU does not predict one on a GPU."
 

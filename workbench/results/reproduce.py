@@ -77,8 +77,9 @@ def python_for(given: Mapping[str, Any], axes: Mapping[str, Sequence[Any]], desi
 def _split(runs: Sequence[Run]) -> tuple[Values, list[Values]]:
     """What all runs were given, and the rest for each. With the folder, runs would be reloaded, not run."""
     rows = [flatten(run.given) for run in runs]
-    common = {k: v for k, v in rows[0].items() if all(row.get(k) == v for row in rows) and k != "output_dir"}
-    return common, [{k: row[k] for k in row if k not in (*common, "output_dir", "rounds")} for row in rows]
+    rows = [{k: v for k, v in row.items() if k not in ("output_dir", "hardware")} for row in rows]
+    common = {k: v for k, v in rows[0].items() if all(row.get(k) == v for row in rows)}
+    return common, [{k: row[k] for k in row if k not in (*common, "rounds")} for row in rows]
 
 
 def _registered(study: Study) -> list[str]:
@@ -86,16 +87,36 @@ def _registered(study: Study) -> list[str]:
     return list(dict.fromkeys(f"{row['kind']} {row['name']!r}" for run in study for row in run.registered))
 
 
+def _scenario(run: Run) -> tuple[str, ...]:
+    """A forecast's arguments beside its Config."""
+    lengths = re.fullmatch(r"(\d+) \+ (\d+) \+ (\d+) tokens a pair", run.forecast.get("lengths") or "")
+    skew = re.search(r"([\d.]+)×", routing := run.forecast.get("routing") or "")
+    return (
+        f"hardware={run.config.get('hardware')!r}",
+        *([f"lengths=({', '.join(lengths.groups())})"] if lengths else []),
+        *([f"routing={skew[1]}"] if skew else ["routing=recorded_run"] * (routing == "recorded")),
+    )
+
+
 def python_source(study: Study) -> str:
-    """A cell that runs the study's real runs again; empty if it has none."""
-    if not (runs := [run for run in study if run.basis != "modelled"]):
+    """A cell that makes the study again, and leaves it in `study`."""
+    if not study.runs:
         return ""
-    common, own = _split(runs)
-    first = "".join(f"# First register the {code}.\n" for code in _registered(study))
-    if found := design_of(own):
-        return first + python_for(common, *found)
-    configs = "".join(f"    base.replace({', '.join(_keywords(values))}),\n" for values in own)
-    return f"{first}{_base(common)}study = wb.ablate([\n{configs}])\nstudy\n"
+    common, own = _split(study.runs)
+    groups: dict[tuple[str, ...], list[Values]] = {}  # real runs under (), forecasts under their arguments
+    for run, values in zip(study, own, strict=True):
+        groups.setdefault(_scenario(run) if run.basis == "modelled" else (), []).append(values)
+    lines = [f"# First register the {code}." for code in _registered(study)] + [_base(common).rstrip()]
+    for place, (scenario, rows) in enumerate(groups.items()):
+        if found := design_of(rows):
+            fixed = _keywords({name: value for name, value in rows[0].items() if name not in found[0]})
+            arguments = [f"base.replace({', '.join(fixed)})" if fixed else "base", *_axes(*found)]
+        else:
+            configs = "".join(f"        base.replace({', '.join(_keywords(row))}),\n" for row in rows)
+            arguments = [f"[\n{configs}    ]"]
+        call = _call("wb.forecast" if scenario else "wb.ablate", [*arguments, *scenario])
+        lines.append(f"study {'+=' if place else '='} {call}")
+    return "\n".join([*lines, "study\n"])
 
 
 def _word(value: Any) -> str:

@@ -41,7 +41,9 @@ def _forecast_columns(run: Run) -> dict[str, Any]:
     if not run.forecast:
         return {}
     between = sum(run.forecast["bytes_between_nodes"].values())
-    return {"bytes_between_nodes": between} | {name: run.forecast[name] for name in ("bubble_seconds", "fits")}
+    return {"bytes_between_nodes": between} | {
+        name: run.forecast[name] for name in ("bubble_seconds", "fits")
+    }
 
 
 def summary(study: Study) -> pd.DataFrame:
