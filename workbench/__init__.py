@@ -13,17 +13,27 @@ from workbench.results.run import Run
 from workbench.results.store import load
 from workbench.results.study import Study
 from workbench.runner.pool import shutdown
+from workbench.sweeps.dispatch import sweep_dispatch
+from workbench.sweeps.kernels import sweep_kernels
 
 if TYPE_CHECKING:
+    from workbench.forecasting.calibration import calibrate
+    from workbench.forecasting.runs import forecast
+    from workbench.forecasting.search import best_layout
     from workbench.ui.bench import Workbench
 
 # Loaded on first use, since widgets and plots take longer to import than all the rest.
-_LAZY = {"Workbench": "workbench.ui.bench"}
+_LAZY = {
+    "Workbench": "workbench.ui.bench",
+    "best_layout": "workbench.forecasting.search",
+    "calibrate": "workbench.forecasting.calibration",
+    "forecast": "workbench.forecasting.runs",
+}
 
 __all__ = [
     "Config", "ConfigError", "InputError", "Run", "RunError", "Study", "Workbench",
     "ablate", "export", "gradients", "load", "load_config", "register", "run", "score", "shutdown",
-    "write_launch_file",
+    "sweep_dispatch", "sweep_kernels", "write_launch_file", "best_layout", "calibrate", "forecast",
 ]  # fmt: skip
 
 

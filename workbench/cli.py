@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from workbench.commands import inspect, lab, train
+from workbench.commands import doctor, forecast, inspect, lab, sweeps, train
 from workbench.commands.options import note
 from workbench.errors import InputError, RunError
 
@@ -24,6 +24,11 @@ COMMANDS = [
     train.report,
     inspect.data,
     inspect.settings,
+    sweeps.dispatch,
+    sweeps.kernels,
+    forecast.forecast,
+    forecast.calibrate,
+    doctor.doctor,
 ]
 for command in COMMANDS:
     app.command()(command)

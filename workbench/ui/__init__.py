@@ -3,7 +3,8 @@
 from workbench.ui.bench import Workbench
 from workbench.ui.controls import Controls
 from workbench.ui.data import DataView
+from workbench.ui.forecast import Forecast
 from workbench.ui.results import Results
 from workbench.ui.sweeps import DispatchSweep, KernelSweep
 
-__all__ = ["DispatchSweep", "KernelSweep", "Controls", "DataView", "Results", "Workbench"]
+__all__ = ["DispatchSweep", "KernelSweep", "Controls", "DataView", "Forecast", "Results", "Workbench"]

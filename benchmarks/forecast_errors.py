@@ -1,0 +1,200 @@
+"""Prints the forecast's tables of errors, for docs/forecast.md.
+
+    python benchmarks/forecast_errors.py --tables ../shared/data/collectives --keep runs/forecast-errors
+
+It calibrates, runs the held-out configurations, and compares. Leave the machine idle meanwhile (about
+three minutes). With --keep, the measurements are saved, and those already there are not made again.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import workbench as wb
+from workbench.data.read import read_pairs
+from workbench.forecasting import calibration
+from workbench.forecasting.hardware import load_hardware
+from workbench.forecasting.routing import reach
+from workbench.forecasting.traffic import Call, Group, Splits
+from workbench.parallel.grid import Grid
+
+PAIRS = 16
+DENSE = wb.Config(
+    model="tiny-dense", model_overrides={"hidden_size": 256, "intermediate_size": 640}, max_steps=7
+)
+MOE = wb.Config(
+    model="tiny-moe", model_overrides={"moe_intermediate_size": 128}, max_steps=7, record_routing=True
+)
+HELD_OUT = [
+    (DENSE, {}),
+    (DENSE, {"lora": True}),
+    (DENSE, {"fused": False}),
+    (DENSE, {"ranks": 2}),
+    (DENSE, {"ranks": 2, "link": "1GbE", "sharding": "stage1"}),
+    (DENSE, {"ranks": 2, "tensor_parallel_degree": 2}),
+    (DENSE, {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 4}),
+    (MOE, {}),
+    (MOE, {"recompute": True}),
+    (MOE, {"ranks": 2, "dispatch": "allgather"}),
+    (MOE, {"ranks": 2, "dispatch": "alltoallv"}),
+    (MOE, {"ranks": 2, "dispatch": "alltoallv_dedup"}),
+    (MOE, {"ranks": 2, "dispatch": "alltoall_padded"}),
+    (MOE, {"ranks": 2, "dispatch": "allgather", "link": "1GbE"}),
+    (MOE, {"ranks": 2, "dispatch": "alltoallv", "link": "1GbE"}),
+    (MOE, {"ranks": 2, "dispatch": "alltoallv", "link": "1GbE", "dual_batch_overlap": True}),
+    (MOE, {"ranks": 2, "dispatch": "alltoallv_dedup", "link": "10GbE"}),
+    (MOE, {"ranks": 2, "dispatch": "alltoallv_dedup", "link": "500Mbit/s+100us"}),
+]
+
+
+def show(title: str, rows: list[dict[str, Any]]) -> None:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(str, row.values()) for row in rows)]
+    print(f"\n### {title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+
+
+def measured(config: wb.Config, folder: Path) -> wb.Run:
+    return wb.load(folder)[0] if folder.is_dir() else wb.run(config.replace(output_dir=folder))
+
+
+def this_machine(folder: Path) -> None:
+    configs = list(calibration.calibration_configs())
+    runs = [measured(config, folder / f"calibration-{n}") for n, config in enumerate(configs)]
+    if not (timings := folder / "collectives.csv").is_file():
+        calibration.time_collectives(configs[-1]).to_csv(timings)
+    local = calibration.fit_runs("local", runs, pd.read_csv(timings))
+
+    rows, errors = [], []
+    for n, (base, changes) in enumerate(HELD_OUT):
+        # The same pairs at every step, so that the median step is one that the forecast covers.
+        run = measured(
+            base.replace(data=_one_batch(), pairs_per_step=PAIRS, shuffle=False, **changes),
+            folder / f"held-out-{n}",
+        )
+        seconds = run.steps["seconds"][2:].median()
+        blind, told = (wb.forecast(run, hardware=local, routing=routing)[0] for routing in ("uniform", None))
+        errors.append(
+            [
+                *(of.steps["seconds"].mean() / seconds - 1 for of in (blind, told)),
+                blind.peak_memory_bytes / run.peak_memory_bytes - 1,
+            ]
+        )
+        settings = ", ".join(f"{key}={value}" for key, value in changes.items())
+        rows.append(
+            {"Model": base.model, "Settings": settings, "Step": f"{seconds * 1e3:.0f} ms {run.basis}"}
+            | dict(
+                zip(
+                    ("Error, uniform routing", "Error, recorded routing", "Peak memory error"),
+                    map("{:+.0%}".format, errors[-1]),
+                    strict=True,
+                )
+            )
+        )
+    for name, summarise in (("Median", np.median), ("Worst", np.max)):
+        cells = [f"**{name}**", "", "", *map("**{:.1%}**".format, summarise(np.abs(errors), axis=0))]
+        rows.append(dict(zip(rows[0], cells, strict=True)))
+    show(f"Step time and memory ({local.sources['collectives'].partition(', ')[2]})", rows)
+
+
+def _one_batch() -> list[dict[str, Any]]:
+    return [
+        {"prompt": p.prompt, "chosen": p.chosen, "rejected": p.rejected}
+        for p in read_pairs("builtin").pairs[:PAIRS]
+    ]
+
+
+def nccl(tables: Path) -> None:
+    rows = []
+    for name in ("a100", "h100"):
+        timings = calibration.read_timings(tables / f"{name}_nccl.csv")
+        # Sizes alternate in bytes, so that a held-out size is not fitted in another number type.
+        held_out = timings.groupby(["op", "ranks"])["sent"].rank(method="dense") % 2 == 0
+        curves, rest = calibration.fit_collectives(timings[~held_out]), timings[held_out]
+        errors = pd.Series(
+            [abs(curves[r.op][r.ranks].seconds(r.sent) / r.seconds - 1) for r in rest.itertuples()]
+        )
+        rows.append(
+            {"GPU": name, "Held-out timings": len(errors), "Median error": f"{errors.median():.1%}"}
+            | {"90th percentile": f"{errors.quantile(0.9):.1%}", "Worst": f"{errors.max():.1%}"}
+        )
+    show("NCCL collectives", rows)
+
+
+def deepep(tables: Path) -> None:
+    """The combine of alltoallv_dedup, against DeepEP's with 20 SMs. Nothing was fitted to these timings."""
+    files = [tables / f"h100_deepep_{name}.csv" for name in ("one_node", "multi_node")]
+    timings, h100 = (
+        pd.concat(map(pd.read_csv, files), ignore_index=True).query("combine_sms == 20"),
+        load_hardware("h100"),
+    )
+
+    def error(row: Any) -> float:
+        ranks = 8 * row.node_num
+        group = Group(Grid(ranks, expert=ranks), 8, "expert")
+        tokens = row.num_token * reach(row.num_experts, row.num_topk, row.num_experts / ranks)
+        call = Call(
+            "combine",
+            "all_to_all",
+            group,
+            2 * row.hidden_size,
+            1,
+            Splits(np.full((ranks, ranks), tokens), group),
+        )
+        return (
+            call.seconds(wb.Config(), h100)[0].max() * 1e6 / (row.combine_transmit_us + row.combine_notify_us)
+            - 1
+        )
+
+    timings["error"] = [error(row) for row in timings.itertuples()]
+    rows = [
+        {
+            "Nodes": nodes,
+            "Top-k": top_k,
+            "Timings": len(found),
+            "Median size of error": f"{found.error.abs().median():.0%}",
+        }
+        | {"Median error, under 1,024 tokens": f"{found.error[found.num_token < 1024].median():+.0%}"}
+        | {"From 1,024 tokens": f"{found.error[found.num_token >= 1024].median():+.0%}"}
+        for (nodes, top_k), found in timings.groupby(["node_num", "num_topk"])
+    ]
+    show("DeepEP combine", rows)
+
+
+def speed() -> None:
+    def timed(work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    rows, search = [], wb.best_layout
+    for model in ("Llama-3-8B", "Qwen3-30B-A3B", "Qwen3-235B-A22B"):
+        base = wb.Config(model=model, dtype="bfloat16", pairs_per_step=4096)
+        seconds = timed(lambda base=base: search(base, 1024))
+        widget = wb.ui.Forecast(search(base, 1024).config)
+        slowest = max(timed(lambda n=n, widget=widget: widget.set(prompt=n)) for n in (128, 256, 1024))
+        rows.append(
+            {"Model": model, "Search": f"{seconds:.2f} s", "Slowest of 3 slider moves": f"{slowest:.2f} s"}
+        )
+    show("Time to answer, for 1,024 devices", rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tables", type=Path, help="the folder of NCCL and DeepEP timings")
+    parser.add_argument("--keep", type=Path, help="a folder for the measurements")
+    parser.add_argument("--skip", choices=["machine", "speed"], action="append", default=[])
+    arguments = parser.parse_args()
+    if "machine" not in arguments.skip:
+        with tempfile.TemporaryDirectory() as spare:
+            this_machine(arguments.keep or Path(spare))
+        wb.shutdown()
+    if arguments.tables:
+        nccl(arguments.tables)
+        deepep(arguments.tables)
+    if "speed" not in arguments.skip:
+        speed()

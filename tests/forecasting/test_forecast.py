@@ -1,0 +1,214 @@
+"""The forecast against closed forms, and as a user meets it."""
+
+import json
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import workbench as wb
+from support import finished
+from workbench.cli import app
+from workbench.forecasting.shapes import SHAPES
+from workbench.results.run import PHASES
+
+MOE = wb.Config(model="Qwen3-30B-A3B", dtype="bfloat16", ranks=16, pairs_per_step=64)
+DENSE = wb.Config(model="Llama-3-8B", dtype="bfloat16", ranks=8, pairs_per_step=64)
+LENGTHS = (513, 256, 256)  # 1,024 tokens, since the prompt's last one leads each reply
+
+
+def one(base, hardware="h100", lengths=LENGTHS, routing=None, **changes):
+    (run,) = wb.forecast(base.replace(**changes), hardware=hardware, lengths=lengths, routing=routing)
+    return run
+
+
+def seconds(run):
+    return run.steps["seconds"][0]
+
+
+def sent(run, *purposes, passes=("reference", "forward", "backward", "recompute", "other")):
+    return run.comm.query("purpose in @purposes and `pass` in @passes")["bytes_sent"].sum()
+
+
+BILLIONS = dict(zip(SHAPES, (8.03, 7.62, 46.7, 30.5, 235, 21.83), strict=True))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_shapes_have_their_published_size(name):
+    assert one(wb.Config(model=name)).forecast["parameters"] == pytest.approx(BILLIONS[name] * 1e9, rel=0.002)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_ranks_together_hold_the_whole_model(name):
+    run = one(wb.Config(model=name))
+    assert run.forecast["memory_bytes"]["weights"] == 4 * run.forecast["parameters"]
+
+
+def test_dispatch_volumes_under_uniform_routing():
+    ranks, top_k, elements = 16, 8, 4 * 1024 * 2048
+    reached = ranks * (1 - math.comb(120, 8) / math.comb(128, 8))
+    copies = {
+        "allgather": ranks,
+        "alltoallv": top_k,
+        "alltoallv_dedup": reached,
+        "alltoall_padded": 1.5 * top_k,
+    }
+    for dispatch, each in copies.items():
+        run = one(MOE, dispatch=dispatch, capacity_factor=1.5 if "padded" in dispatch else None)
+        one_pass = 2 * each * elements * (ranks - 1) * 48 * 2
+        assert sent(run, "dispatch", "combine") == pytest.approx(3 * one_pass, rel=1e-6)
+        assert run.forecast["bytes_between_nodes"]["dispatch"] == pytest.approx(
+            sent(run, "dispatch") * 8 / 15
+        )
+
+
+def test_an_emulated_link_costs_its_bytes_and_overlap_hides_them():
+    base = wb.Config(ranks=2, dispatch="allgather", link="1Gbit/s", ranks_per_node=1)
+    run = one(base)
+    assert run.table("calls").query("rank == 0")[["exposed", "hidden"]].sum().sum() == pytest.approx(
+        run.comm.query("rank == 0")["bytes_sent"].sum() / 125e6, rel=0.02
+    )
+    plain, overlapped = (one(MOE, dual_batch_overlap=on) for on in (False, True))
+    assert seconds(overlapped) < seconds(plain) < seconds(one(MOE, "h100+ethernet"))
+    assert sent(overlapped, "dispatch") == pytest.approx(sent(plain, "dispatch"))
+
+
+def test_phases_add_up_and_the_bubble_is_that_of_1f1b():
+    run = one(DENSE, pipeline_parallel_degree=4, micro_batches=8, loss_type="simpo")
+    phases = run.table("phases")
+    np.testing.assert_allclose(phases[list(PHASES)].sum(axis=1), seconds(run))
+    middle = phases.loc[2, ["forward", "backward"]].sum()
+    assert run.forecast["bubble_seconds"] == pytest.approx(middle * 3 / 8, rel=0.05)
+
+
+def test_it_knows_dpo():
+    plain = one(DENSE)
+    cached, lora = one(DENSE, precompute_reference=True), one(DENSE, lora=True)
+    assert plain.forecast["phase_seconds"]["reference"] > cached.forecast["phase_seconds"]["reference"] == 0
+    assert plain.forecast["memory_bytes"]["reference"] == 2 * plain.forecast["parameters"]
+    assert cached.forecast["memory_bytes"]["reference"] == lora.forecast["memory_bytes"]["reference"] == 0
+    assert sent(lora, "gradients") < sent(plain, "gradients") / 100
+    assert 1.3 < seconds(one(DENSE, share_prompt=False)) / seconds(plain) < 1.5
+    assert one(DENSE, use_fused_head_and_loss_fn=False).peak_memory_bytes > plain.peak_memory_bytes + 4e9
+    assert not plain.forecast["fits"] and "does not fit" in plain.notices[-1]
+    assert one(DENSE, lora=True, recompute=True).forecast["fits"]
+
+
+def test_skew_slows_the_step_and_pads():
+    even, skewed = (one(MOE, routing=routing, dispatch="alltoall_padded") for routing in ("uniform", 3))
+    assert 2 < sent(skewed, "dispatch") / sent(even, "dispatch") < 3
+    assert seconds(one(MOE, routing="skewed")) > seconds(one(MOE))
+
+
+def test_recorded_routing_carries_over_to_other_layouts():
+    one_rank, two = (
+        finished(ranks=n, record_routing=True, max_steps=1, dispatch="alltoallv_dedup") for n in (1, 2)
+    )
+    (carried,) = wb.forecast(one_rank, ranks=[2])
+    assert sent(carried, "dispatch") == pytest.approx(sent(two, "dispatch"), rel=0.1)
+    with pytest.raises(wb.ConfigError, match=r"top-2 of 24 .* give routing=\d"):
+        one(MOE, routing=two)
+    assert (wb.Study([two]) + carried).labels[1].endswith("(modelled)")
+
+
+def test_forecasts_are_shown_and_saved_like_runs(tmp_path):
+    base = MOE.replace(output_dir=tmp_path / "saved")
+    study = wb.forecast(base, hardware=["a100", "h100"], dispatch=["allgather", "alltoallv"])
+    assert study.labels == ["allgather, a100", "alltoallv, a100", "allgather, h100", "alltoallv, h100"]
+    assert set(study.table()["basis"]) == {"modelled"}
+    assert wb.load(tmp_path / "saved").table().equals(study.table())
+    assert "not been checked against a GPU run" in study.report("report.html").read_text()
+
+
+def test_a_config_file_and_data_need_no_weights(tmp_path):
+    (file := tmp_path / "config.json").write_text(json.dumps(SHAPES["Qwen2-7B"]))
+    pair = {"prompt": "p" * 4000, "chosen": "c" * 400, "rejected": "r" * 400}
+    for model in (file, tmp_path):
+        run = one(wb.Config(model=model, data=[pair], max_seq_len=4096, pairs_per_step=1), lengths=None)
+        assert run.steps["tokens"][0] == pytest.approx(1200, abs=3)
+        assert "assumed 4 bytes" in run.forecast["lengths"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"hardware": "h10"}, "Did you mean 'h100'"),
+        ({"hardware": "local"}, "workbench calibrate"),
+        ({"hardware": "h100+wifi"}, "no such network"),
+        ({"lengths": (1, 2)}, "lengths"),
+        ({"lengths": (4, 0, 4)}, "lengths"),
+        ({"routing": 0.5}, "1 or more"),
+        ({"routing": "skewed", "model": "Llama-3-8B"}, "no experts"),
+        ({"model": "Llama3-8B"}, "Did you mean 'Llama-3-8B'"),
+        ({"device": "cpu"}, "is of a gpu"),
+        ({"data": "builtin"}, "one of the two"),
+        ({"max_seq_len": 100}, "more than max_seq_len"),
+        ({"ranks": 8, "link": "1GbE"}, "would be ignored"),
+        ({"ranks": 1024}, "set it to 128"),
+        ({"ranks": 2**20}, "at most"),
+    ],
+)
+def test_bad_input(arguments, message):
+    with pytest.raises(wb.InputError, match=message):
+        one(MOE, **arguments)
+
+
+def test_the_search_finds_the_best_of_an_exhaustive_grid():
+    base = wb.Config(
+        model="Qwen3-30B-A3B", dtype="bfloat16", pairs_per_step=128, sharding="stage1", recompute=False
+    )
+    layout = wb.best_layout(base, 32)
+    assert layout.config.recompute is False and "fastest" in layout.reason
+    assert one(layout.config, lengths=None).id == layout.study[0].id and layout.study[0].forecast["fits"]
+    axes = {"expert_parallel_degree": [8, 16], "pipeline_parallel_degree": [1, 2], "micro_batches": [2, 4, 8]}
+    grid = wb.forecast(base.replace(ranks=32), axes, dispatch=["allgather", "alltoallv_dedup"]).table()
+    assert seconds(layout.study[0]) <= grid.query("fits")["step_seconds"].min()
+    with pytest.raises(wb.ConfigError, match="no layout fits"):
+        wb.best_layout(base, 2)
+
+
+def test_figures():
+    for draw in (wb.plots.crossover, wb.plots.scaling):
+        figure = draw(MOE, ranks=[4, 64])
+        assert [label.get_text() for label in figure.axes[0].get_xticklabels()] == ["4", "64"]
+    with pytest.raises(wb.InputError, match="none of these rank counts"):
+        wb.plots.crossover(MOE, ranks=[3])
+
+
+def test_the_widget_follows_its_controls():
+    widget = wb.ui.Forecast()
+
+    def text():
+        return " ".join(getattr(child, "value", "") for child in widget.children)
+
+    assert "not been checked against a GPU run" in text() and "dispatch" in text()
+    widget.set(model="Llama-3-8B", ranks=8, routing=2)
+    assert "does not fit" in text() and widget.study[0].config["ranks"] == 8
+    widget.set(ranks=32)
+    for button in widget.children[4].children[::2]:
+        button.click()
+        assert "bench-error" not in text()
+    assert widget.study[0].forecast["fits"]
+    widget.set(tensor_parallel_degree=8, ranks=4)
+    assert "is not a multiple" in text()
+
+
+def test_the_command():
+    arguments = ["forecast", "--set", "model=Mixtral-8x7B", "--set", "ranks=8", "--hardware", "a100"]
+    result = CliRunner().invoke(app, [*arguments, "--vary", "dispatch=allgather,alltoallv", "--json"])
+    first, second = json.loads(result.stdout)["runs"]
+    assert (
+        first["basis"] == "modelled" and first["forecast"]["fits"] is False and second["speedup"]["ratio"] > 1
+    )
+    result = CliRunner().invoke(
+        app, [*arguments, "--set", "lora=true", "--best", "8", "--lengths", "64,32,32"]
+    )
+    assert "layouts tried on 8 × a100" in result.stdout
+
+
+def test_paddle_stays_out():
+    code = "import sys, workbench as wb; wb.forecast(); wb.calibrate; assert 'paddle' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,138 @@
+"""Hardware profiles: small JSON files of rates, each with its source."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import pydantic
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from workbench.data.batches import Array
+from workbench.errors import refuse, suggest
+from workbench.files import cache_dir, write_atomically
+
+COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+UNCHECKED = "Whole-step GPU times have not been checked against a GPU run."
+_SHIPPED = Path(__file__).with_name("profiles")
+
+
+class _Data(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Rates(_Data):
+    """What one rank gets through in a second, of each kind of work. None is for work that takes no time."""
+
+    matrix_flops: PositiveFloat | None
+    attention_flops: PositiveFloat | None
+    activation_bytes: PositiveFloat | None
+    weight_bytes: PositiveFloat | None
+    updated_parameters: PositiveFloat | None
+    operators: PositiveFloat | None
+
+    def prices(self) -> Array:
+        """Seconds for a unit of each."""
+        return np.array([1 / rate if rate else 0.0 for rate in vars(self).values()])
+
+
+class Curve(_Data):
+    """Seconds for a collective in which a rank sends n bytes: latency + ramp·√n + n / bandwidth.
+
+    The middle term is there because a transfer only reaches its full bandwidth at tens of megabytes.
+    """
+
+    latency: NonNegativeFloat
+    ramp: NonNegativeFloat
+    bandwidth: PositiveFloat | None
+
+    def seconds(self, sent: Any) -> Any:
+        return self.latency + self.ramp * np.sqrt(sent) + sent / (self.bandwidth or np.inf)
+
+
+class Network(_Data):
+    bandwidth: PositiveFloat  # bytes a second, each way, for each device
+    latency: NonNegativeFloat
+
+
+class Hardware(_Data):
+    """A kind of node. See docs/forecast.md for the fields."""
+
+    name: str
+    device: Literal["cpu", "gpu"]
+    devices_per_node: PositiveInt
+    memory_bytes: PositiveFloat
+    idle_bytes: NonNegativeFloat
+    activation_factor: NonNegativeFloat
+    overlap: float = pydantic.Field(ge=0, le=1)
+    jitter: NonNegativeFloat
+    rates: dict[str, Rates] = pydantic.Field(min_length=1)  # by dtype on a GPU, by threads on a CPU
+    collectives: dict[str, dict[PositiveInt, Curve]]  # by operation and number of ranks
+    networks: dict[str, Network]  # the first is used; with none, `collectives` holds between nodes too
+    sources: dict[str, str]
+
+    @pydantic.model_validator(mode="after")
+    def _complete(self) -> Self:
+        if missing := [op for op in COLLECTIVES if not self.collectives.get(op)]:
+            raise ValueError(f"there are no timings of {missing[0]}")
+        if self.device == "cpu" and not all(key.isdecimal() for key in self.rates):
+            raise ValueError("a CPU's rates go by the number of threads")
+        return self
+
+    def curve(self, op: str, ranks: int) -> Curve:
+        """That of the nearest group size. A send is taken as an all-to-all of two."""
+        curves = self.collectives.get(op) or self.collectives["all_to_all"]
+        return curves[min(curves, key=lambda size: abs(np.log(size / ranks)))]
+
+    def rates_for(self, dtype: str, threads: int) -> Rates:
+        if self.device == "cpu":
+            return self.rates[min(self.rates, key=lambda key: abs(int(key) - threads))]
+        if dtype not in self.rates:
+            raise refuse(
+                "dtype", dtype, f"the profile {self.name} has rates for {', '.join(self.rates)} only"
+            )
+        return self.rates[dtype]
+
+    def save(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """By default in the cache, where it is found by its name."""
+        file = Path(path).expanduser() if path else cache_dir("hardware") / f"{self.name}.json"
+        write_atomically(file, self.model_dump_json(indent=1).encode() + b"\n")
+        return file
+
+
+HardwareLike = str | os.PathLike[str] | Hardware
+
+
+def profiles() -> dict[str, Path]:
+    """Those that ship, and those that `calibrate` has saved."""
+    return {
+        path.stem: path
+        for folder in (cache_dir("hardware"), _SHIPPED)
+        for path in sorted(folder.glob("*.json"))
+    }
+
+
+def load_hardware(which: HardwareLike) -> Hardware:
+    """From a name or a file, either of which may end in one of its networks: `h100+ethernet`."""
+    if isinstance(which, Hardware):
+        return which
+    text, known = str(which), profiles()
+    name, _, network = (text, "", "") if Path(text).is_file() else text.partition("+")
+    path = known.get(name) or known.get(name.lower()) or Path(name).expanduser()
+    if not path.is_file():
+        fix = "Run `workbench calibrate` first." if name == "local" else suggest(name, known)
+        raise refuse("hardware", text, f"is neither a profile nor a file. {fix}")
+    try:
+        hardware = Hardware.model_validate_json(path.read_bytes())
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise refuse(
+            "hardware", text, f"{'.'.join(map(str, first['loc'])) or path}: {first['msg']}"
+        ) from None
+    if not network:
+        return hardware
+    if (network := network.lower()) not in hardware.networks:
+        fix = suggest(network, hardware.networks) if hardware.networks else "Set link instead."
+        raise refuse("hardware", text, f"has no such network. {fix}")
+    chosen = {"name": f"{hardware.name}+{network}", "networks": {network: hardware.networks[network]}}
+    return hardware.model_copy(update=chosen)

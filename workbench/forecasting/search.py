@@ -1,0 +1,281 @@
+"""The best layout for a number of devices, and how the answer changes with ranks and top-k."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.config import Config
+from workbench.errors import ImpossibleError, impossible, refuse
+from workbench.forecasting.hardware import UNCHECKED, HardwareLike
+from workbench.forecasting.routing import RoutingLike
+from workbench.forecasting.runs import modelled
+from workbench.forecasting.scenario import Scenario
+from workbench.forecasting.shapes import architecture_of
+from workbench.forecasting.traffic import DISPATCHERS
+from workbench.results.phrases import amount
+from workbench.results.study import Study
+from workbench.rules import Resolved, refuse_unread
+
+GRID = ("tensor_parallel_degree", "pipeline_parallel_degree", "expert_parallel_degree")
+REFINED = 8
+"""The fastest grids of the first round, on which every option is then tried."""
+
+Settings = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The choice, why, and forecasts of it (first) and of the nearest alternatives."""
+
+    config: Config
+    reason: str
+    study: Study
+
+    def __repr__(self) -> str:
+        return f"{self.config!r}\n{self.reason}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(self.reason)}</p><pre style='white-space: pre-wrap'>{escape(repr(self.config))}</pre>"
+
+
+class _Trial(NamedTuple):
+    excess: float  # bytes over the memory limit, so that what fits sorts first
+    seconds: float
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [n for n in range(1, min(number, most) + 1) if number % n == 0]
+
+
+class _Search:
+    """Finds the fewest micro-batches that fit each grid, then improves the best grids one option at a time."""
+
+    def __init__(self, base: Config, scenario: Scenario) -> None:
+        self.base, self.scenario, self.model = base, scenario, architecture_of(base)
+        self.trials: dict[tuple[Any, ...], _Trial] = {}
+        self.resolved: dict[tuple[int, ...], Resolved] = {}
+
+    def _free(self, options: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+        """What the user has set stays as it is."""
+        return {name: values for name, values in options.items() if name not in self.base.model_fields_set}
+
+    def grids(self) -> Iterator[Settings]:
+        ranks, model, refusal = self.base.ranks, self.model, None
+        degrees = (
+            _divisors(ranks, model.kv_heads),
+            _divisors(ranks, model.layers),
+            _divisors(ranks, model.experts),
+        )
+        free = self._free({name: values for name, values in zip(GRID, degrees, strict=True) if values})
+        for values in itertools.product(*free.values()):
+            try:
+                self.resolved[values] = self.scenario.resolve(
+                    self.base.replace(**(grid := dict(zip(free, values, strict=True))))
+                )
+                yield grid
+            except ImpossibleError as error:
+                refusal = refusal or error
+        if refusal and not self.resolved:
+            raise refusal
+
+    def _resolved(self, settings: Settings) -> Resolved:
+        return self.resolved[tuple(settings[name] for name in GRID if name in settings)]
+
+    def options(self, grid: Settings) -> dict[str, Sequence[Any]]:
+        """The first value of each is where the search starts."""
+        resolved = self._resolved(grid)
+        shape, pairs = resolved.grid, math.ceil(self.base.pairs_per_step / resolved.grid.data)
+        options: dict[str, Sequence[Any]] = {
+            "micro_batches": sorted({min(2**n, pairs, 4096) for n in range(13)}),
+            "recompute": [False, True],
+        }
+        if shape.data > 1 or shape.expert < shape.tensor:
+            options["sharding"] = ["stage1", "none"]
+        if shape.tensor > 1:
+            options["sequence_parallel"] = [True, False]
+        if shape.expert > 1:
+            options["dual_batch_overlap"] = [False, True]
+            if self.base.capacity_factor is None:
+                options["dispatch"] = sorted(DISPATCHERS, key=lambda name: name != "alltoallv_dedup")
+        return self._free(options)
+
+    def trial(self, settings: Settings) -> _Trial:
+        if (key := tuple(sorted(settings.items()))) not in self.trials:
+            changes = {name: value for name, value in settings.items() if name not in GRID}
+            step = next(self.scenario.steps(self._resolved(settings), **changes))
+            excess = max(step.peak_memory.max() - step.hardware.memory_bytes, 0)
+            self.trials[key] = _Trial(float(excess), step.seconds)
+        return self.trials[key]
+
+    def first_guess(self, grid: Settings) -> Settings:
+        options = self.options(grid)
+        start = grid | {name: values[0] for name, values in options.items()}
+        ladder = [{"micro_batches": n} for n in options.get("micro_batches", [])] or [{}]
+        if not self.trial(start | ladder[-1]).excess:
+            # A pipeline wants many micro-batches; without one, each only costs time.
+            stages = self._resolved(grid).grid.pipeline
+            ladder = [rung for rung in ladder[:-1] if rung["micro_batches"] >= 8 * (stages - 1)] + ladder[-1:]
+            return next(start | rung for rung in ladder if not self.trial(start | rung).excess)
+        return start | ladder[-1] | ({"recompute": True} if "recompute" in options else {})
+
+    def improve(self, best: Settings) -> Settings:
+        options = self.options(best)
+        while True:
+            moves = [best | {name: value} for name, values in options.items() for value in values]
+            # Halves are as small as twice the micro-batches, so try that exchange in one move.
+            if {"dual_batch_overlap", "micro_batches"} <= options.keys():
+                moves.append(
+                    best | {"dual_batch_overlap": True, "micro_batches": max(best["micro_batches"] // 2, 1)}
+                )
+            if (better := min([best, *moves], key=self.trial)) is best:
+                return best
+            best = better
+
+    def config(self, settings: Settings) -> Config:
+        plain = Config()
+        chosen = {name: value for name, value in settings.items() if value != getattr(plain, name)}
+        return self.base.replace(**chosen, device="gpu" if self.scenario.hardware.device == "gpu" else None)
+
+
+def best_layout(
+    base: Config, devices: int, *, hardware: HardwareLike = "h100", lengths: Sequence[int] | None = None,
+    routing: RoutingLike = "uniform",
+) -> Layout:  # fmt: skip
+    """The fastest forecast that fits in memory, over the parallel settings that `base` leaves open.
+
+    The mathematics stays the same, so the step is always `base.pairs_per_step` pairs.
+    """
+    scenario = Scenario(hardware, lengths, routing)
+    if not isinstance(base, Config):
+        raise refuse("base", base, "expected a Config")
+    if "ranks" in base.model_fields_set and base.ranks != devices:
+        raise refuse("ranks", base.ranks, f"is not the {devices} devices to search over; leave it out")
+    if base.device != scenario.hardware.device and "device" in base.model_fields_set:
+        scenario.resolve(base)  # which says what is wrong
+    search = _Search(base.replace(ranks=devices), scenario)
+    guesses = sorted(map(search.first_guess, search.grids()), key=search.trial)
+    best, *others = sorted(map(search.improve, guesses[:REFINED]), key=search.trial)
+    if excess := search.trial(best).excess:
+        problem = (
+            f"no layout fits {scenario.hardware.name}: the nearest is {amount(excess, 'bytes')} a rank over"
+        )
+        raise impossible(
+            "devices", devices, f"{problem}. Try more devices, lora=True, bfloat16 or shorter pairs"
+        )
+
+    rivals = {"The next best grid": others[0]} if others else {}
+    if dispatchers := [name for name in search.options(best).get("dispatch", []) if name != best["dispatch"]]:
+        rivals["The next best dispatcher"] = min(
+            (best | {"dispatch": name} for name in dispatchers), key=search.trial
+        )
+    plans = [scenario.resolve(search.config(settings)) for settings in (best, *rivals.values())]
+    refuse_unread(plans[:1])
+    study = Study([modelled(scenario, resolved) for resolved in plans])
+    too_large = sum(trial.excess > 0 for trial in search.trials.values())
+    opening = f"Of {len(search.trials)} layouts tried on {devices} × {scenario.hardware.name}, {too_large} do not fit."
+    return Layout(plans[0].given, " ".join([opening, *_reasons(study, best, rivals)]), study)
+
+
+def _said(settings: Settings) -> str:
+    return ", ".join(f"{name.removesuffix('_parallel_degree')}={value}" for name, value in settings.items())
+
+
+def _reasons(study: Study, best: Settings, rivals: dict[str, Settings]) -> Iterator[str]:
+    def costs(run: Any) -> dict[str, float]:
+        phases, bubble = run.forecast["phase_seconds"], run.forecast["bubble_seconds"]
+        return {
+            "compute": sum(phases[name] for name in ("reference", "forward", "backward", "optimizer")),
+            "exposed communication": phases["communication"],
+            "pipeline bubble": bubble,
+            "waiting": max(phases["waiting"] - bubble, 0),
+        }
+
+    winner, own = study[0], costs(study[0])
+    seconds, shares = (
+        winner.steps["seconds"].mean(),
+        (f"{part / sum(own.values()):.0%} {name}" for name, part in own.items() if part),
+    )
+    memory = " of ".join(
+        amount(size, "bytes")
+        for size in (winner.peak_memory_bytes or 0, winner.forecast["memory_limit_bytes"])
+    )
+    yield f"The fastest that does ({_said(best)}) takes {amount(seconds, 'seconds')} a step, modelled:"
+    yield f"{', '.join(shares)}, with {memory} on the fullest rank."
+    for (title, settings), run in zip(rivals.items(), study.runs[1:], strict=False):
+        changes = _said({name: value for name, value in settings.items() if best.get(name) != value})
+        cause = max(own, key=lambda name, run=run: costs(run)[name] - own[name])  # type: ignore[misc]
+        slower = f"takes {run.steps['seconds'].mean() / seconds - 1:.1%} longer, mostly in {cause}"
+        yield f"{title} ({changes}) {slower if run.forecast['fits'] else 'does not fit'}."
+    yield from (
+        notice
+        for notice in winner.notices
+        if "pairs_per_step" in notice or "dtype" in notice or notice == UNCHECKED
+    )
+
+
+def _resized(base: Config, ranks: int) -> Config:
+    """On other ranks, with as many pairs for each, and experts spread no further than they can be."""
+    stage, experts = max(ranks // base.pipeline_parallel_degree, 1), architecture_of(base).experts
+    return base.replace(
+        ranks=ranks,
+        pairs_per_step=max(base.pairs_per_step * ranks // base.ranks, 1),
+        expert_parallel_degree=math.gcd(stage, base.expert_parallel_degree or experts) if experts else None,
+    )
+
+
+def _figures(scenario: Scenario, base: Config, ranks: int, **changes: Any) -> Iterator[dict[str, Any]]:
+    """One row, or none if the configuration is impossible."""
+    try:
+        step = next(scenario.steps(scenario.resolve(_resized(base, ranks).replace(**changes))))
+    except ImpossibleError:
+        return
+    speed = step.walk.pairs.lengths.sum() / step.seconds
+    yield {
+        "ranks": ranks,
+        "dispatch": step.c.dispatch,
+        "seconds": step.seconds,
+        "tokens_per_second": speed,
+        "fits": step.fits,
+    }
+
+
+def _dispatchers(base: Config) -> list[str | None]:
+    return (
+        list(DISPATCHERS)
+        if architecture_of(base).experts and not base.capacity_factor
+        else [base.given().get("dispatch")]
+    )
+
+
+def scaling_rows(
+    base: Config, scenario: Scenario, ranks: Iterable[int] | None = None
+) -> list[dict[str, Any]]:
+    """Weak scaling of each dispatcher: by default up to 1,024 ranks, or base's own if that is more."""
+    least = base.tensor_parallel_degree * base.pipeline_parallel_degree
+    ranks = (
+        least * 2 ** np.arange(int(math.log2(max(1024, base.ranks) / least)) + 1) if ranks is None else ranks
+    )
+    cases = itertools.product(map(int, ranks), _dispatchers(base))
+    return [row for count, name in cases for row in _figures(scenario, base, count, dispatch=name)]
+
+
+def crossover_rows(
+    base: Config, scenario: Scenario, ranks: Iterable[int] | None = None, top_k: Iterable[int] | None = None
+) -> list[dict[str, Any]]:
+    """Each dispatcher at each top-k, with the experts spread over all of a stage's `ranks`."""
+    if not (experts := architecture_of(base).experts):
+        raise refuse("model", base.model, "has no experts, and so no dispatcher to choose")
+    stages, rows = base.pipeline_parallel_degree, []
+    counts = [n * stages for n in _divisors(experts, experts)[1:]] if ranks is None else ranks
+    for count, k in itertools.product(
+        counts, [n for n in (1, 2, 4, 8, 16) if n <= experts] if top_k is None else top_k
+    ):
+        changes = {"expert_parallel_degree": None, "model_overrides.num_experts_per_tok": k}
+        for name in _dispatchers(base):
+            rows += [row | {"top_k": k} for row in _figures(scenario, base, count, dispatch=name, **changes)]
+    return rows
