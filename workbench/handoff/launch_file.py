@@ -29,8 +29,8 @@ _SAME = (
     "max_seq_len", "max_prompt_len", "seed", "loss_type", "beta", "label_smoothing", "sft_loss_ratio",
     "pref_loss_ratio", "simpo_gamma", "dpop_lambda", "reference_free", "ref_model_update_steps", "max_steps",
     "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm",
-    "lora", "lora_rank", "recompute", "tensor_parallel_degree", "pipeline_parallel_degree", "sequence_parallel",
-    "tensor_parallel_output", "save_steps", "eval_steps", "output_dir", *_FUSED,
+    "lora", "lora_rank", "recompute", "tensor_parallel_degree", "pipeline_parallel_degree",
+    "sequence_parallel", "tensor_parallel_output", "save_steps", "eval_steps", "output_dir", *_FUSED,
 )  # fmt: skip
 # PaddleNLP's defaults, where they are not the workbench's.
 _THEIR_DEFAULTS = {
@@ -51,10 +51,17 @@ _NOT_WRITTEN = {
     **dict.fromkeys(["use_fused_linear", "use_fused_dropout_add"], "PaddleNLP's models never read it"),
     **dict.fromkeys(["fuse_attention_qkv", "fuse_attention_ffn"], "set it in the model's config.json"),
 }
+_NOT_READ = {
+    **dict.fromkeys(["bf16", "fp16"], "on CPU the workbench computes in float32"),
+    **dict.fromkeys(["save_steps", "eval_steps", "warmup_steps"], "PaddleNLP would not act on it either"),
+    "lora_alpha": "PaddleNLP's script ignores it too",
+    "rslora_plus": "its scale is carried over, but not its higher rate for B",
+}
 # Written in another form, or of no concern outside the workbench.
 _HANDLED = (
     *_SAME, *_RENAMED.values(), "eval_data", "columns", "chat_template", "dtype", "trainer", "pairs_per_step",
-    "micro_batches", "lora_alpha", "fused", "ranks", "partial_send_recv", "sharding", "rounds", "stall_seconds",
+    "micro_batches", "lora_alpha", "fused", "ranks", "partial_send_recv", "sharding", "rounds",
+    "stall_seconds",
 )  # fmt: skip
 
 
@@ -82,9 +89,9 @@ def read_launch_file(values: Mapping[str, Any]) -> tuple[Config, list[str]]:
     tensor, pipeline = found["tensor_parallel_degree"] or 1, found["pipeline_parallel_degree"] or 1
     found["ranks"] = tensor * pipeline
     found["micro_batches"] = count("gradient_accumulation_steps", 1)
-    found["pairs_per_step"] = count("per_device_train_batch_size", 8) * found["micro_batches"]
+    found["pairs_per_step"] = pairs = count("per_device_train_batch_size", 8) * found["micro_batches"]
     notes.append(
-        f"the batch size: PaddleNLP counts packed rows on each device; pairs_per_step={found['pairs_per_step']} "
+        f"the batch size: PaddleNLP counts packed rows on each device; pairs_per_step={pairs} "
         "stands for one pair a row, on one data-parallel rank"
     )
     if left.pop("do_eval", False) or left.get("evaluation_strategy", "no") != "no":
@@ -121,10 +128,10 @@ def read_launch_file(values: Mapping[str, Any]) -> tuple[Config, list[str]]:
     config = Config(**found)
     unused = resolve(config, Architecture("llama", 2**20, 2 * tensor, pipeline, tensor, tensor, 2, 2)).unused
     notes += [
-        f"{key}={values[key]!r}: {why}" for key, why in unused.items() if key in found and values.get(key)
+        f"{key}={values[key]!r}: {why}" for key, why in unused.items() if found.get(key) and values.get(key)
     ]
     notes += [
-        f"{key}={value!r}: {'this computes in float32' if key in ('bf16', 'fp16') else 'has no counterpart here'}"
+        f"{key}={value!r}: {_NOT_READ.get(key, 'has no counterpart here')}"
         for key, value in left.items()
         if value not in (False, "") and key != "do_train"
     ]
@@ -194,8 +201,8 @@ def _differences(resolved: Resolved, written: Mapping[str, Any]) -> Iterator[str
     )
     if gap := paddlenlp_gap(model):
         yield f"model={c.model!r}: {gap}"
-    if model.family == "qwen2_moe":
-        yield "model: under Paddle 3.3, PaddleNLP's Qwen2-MoE router raises, and its gradient is wrong"
+    if model.family in ("qwen2_moe", "mixtral"):
+        yield f"model: PaddleNLP 3.0.0b4's {model.family} fails under Paddle 3.3; see docs/export.md"
     if len(c.losses) > 1:
         yield f"loss_type={c.losses!r}: PaddleNLP takes one loss; only the first was written"
     if c.losses[0] not in STOCK_LOSSES:
@@ -218,7 +225,7 @@ def _differences(resolved: Resolved, written: Mapping[str, Any]) -> Iterator[str
     ignored = collections.defaultdict(list)
     for name, field in Config.model_fields.items():
         asked = getattr(given, name) != field.default or (name == "device" and name in given.model_fields_set)
-        active = getattr(c, name) if name in TOGGLES else asked or name == "dispatch" and c.ranks > 1
+        active = getattr(c, name) if name in TOGGLES else asked or (name == "dispatch" and c.ranks > 1)
         if (
             active
             and name not in _HANDLED

@@ -68,8 +68,8 @@ def _find(source: Run | Study | str | os.PathLike[str]) -> Checkpoint:
             ours, theirs = found.manifest.config, Checkpoint(folder).manifest.config
             if differing := sorted(name for name in deciding if ours.get(name) != theirs.get(name)):
                 raise InputError(
-                    f"{source} holds runs that differ in {differing[0]}; name one, such as {found.folder.parent} "
-                    f"({ours.get(differing[0])!r}) or {folder.parent} ({theirs.get(differing[0])!r})"
+                    f"{source} holds runs that differ in {differing[0]}; name one, such as "
+                    f"{found.folder.parent} or {folder.parent}"
                 )
     return found
 
@@ -226,7 +226,7 @@ def export(
         raise refuse("dtype", dtype, "is unknown; choose float32 or bfloat16")
     target = Path(folder).expanduser().resolve()
     earlier = _earlier_export(target, overwrite)
-    trained = _Trained(_find(source), model and os.fspath(model) or None)
+    trained = _Trained(_find(source), os.fspath(model) if model else None)
     stored = Layout(trained.model, layout == "paddlenlp")
     if stored.paddlenlp and (gap := paddlenlp_gap(trained.model)):
         raise refuse("layout", layout, f"{gap}; use layout='transformers'")

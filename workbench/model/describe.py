@@ -29,7 +29,7 @@ def config_json(model: Architecture) -> dict[str, Any]:
         scaling = {"rope_type": _rope_type(model), **model.rope_scaling}
         if length := scaling.get("original_max_position_embeddings"):
             scaling["original_max_position_embeddings"] = int(length)
-    values = {
+    values: dict[str, Any] = {
         "model_type": family,
         "architectures": [CLASSES[family]],
         "vocab_size": model.vocab,

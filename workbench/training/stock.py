@@ -1,17 +1,16 @@
 """PaddleNLP's own DPOTrainer and model classes, on the workbench's batches and starting weights.
 
-Its loop, criterion, optimizer and scheduler run as they are. This module feeds them, reads the clock and
-repairs one router. What the workbench adds (batch layout, gradient norm, fingerprints) is off the clock.
+Its loop, criterion, optimizer and scheduler run as they are. This module only feeds them and reads the
+clock. What the workbench adds (batch layout, gradient norm, fingerprints) is off the clock.
 """
 
-import functools
 import gc
 import math
 import tempfile
 import types
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -19,7 +18,6 @@ import paddlenlp.transformers
 from paddle import Tensor
 from paddlenlp.trainer import TrainerCallback, TrainingArguments
 from paddlenlp.transformers.model_utils import no_init_weights
-from paddlenlp.transformers.moe_gate import PretrainedMoEGate
 from paddlenlp.trl import DPOTrainer
 from paddlenlp.utils.log import logger
 
@@ -31,28 +29,15 @@ from workbench.model.describe import CLASSES, config_json
 from workbench.model.names import Layout
 from workbench.model.weights import Piece
 from workbench.rules import needs_reference
-from workbench.training import fingerprint
+from workbench.training import fingerprint, stock_repairs  # noqa: F401
 from workbench.training.loop import parity_steps
 from workbench.training.parameters import Reader
 from workbench.training.tasks import Task
 from workbench_kernels._buffers import view
 
 logger.set_level("WARNING")
+warnings.filterwarnings("ignore", r"(?s).*swiglu.*is deprecated")  # PaddleNLP's own call
 gc.freeze()  # as the worker does for Paddle's objects
-
-
-def _repaired_gating(gate: Any, scores: Tensor, original: Any = PretrainedMoEGate.topkgating) -> Any:
-    """Qwen2-MoE's router has two faults under Paddle 3.3.
-
-    It raises, because the cumsum of int32 is now int64. And gradient flows back through the cast that
-    makes its boolean dispatch mask, which silently spoils that of the router and of all before it.
-    """
-    with mock.patch("paddle.cumsum", functools.partial(paddle.cumsum, dtype="int32")):
-        capacity, weights, mask, *rest = original(gate, scores)
-    return capacity, weights, mask.detach(), *rest
-
-
-PretrainedMoEGate.topkgating = _repaired_gating
 
 
 def build_model(layout: Layout, read: Reader, positions: int) -> Any:
