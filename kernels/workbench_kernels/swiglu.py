@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from ._buffers import Array, empty, floats, only, require, trainable
-from ._jit import exp, f32, prange, threaded
+from ._jit import exp, f32, prange, serial, threaded
 
 
 def plain(gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -35,17 +35,21 @@ def _forward(gate: Array, up: Array, out: Array) -> None:
             y[i] = g[i] / (f32(1.0) + exp(-g[i])) * u[i]
 
 
+@serial
+def _backward_row(gate: Array, up: Array, dy: Array, d_gate: Array, d_up: Array) -> None:
+    """A function of its own: written inside the threaded loop, it does not vectorise."""
+    for i in range(len(dy)):
+        value, slope = gate[i], dy[i]
+        sigmoid = f32(1.0) / (f32(1.0) + exp(-value))
+        d_gate[i] = slope * up[i] * sigmoid * (f32(1.0) + value * (f32(1.0) - sigmoid))
+        d_up[i] = slope * value * sigmoid
+
+
 @threaded
 def _backward(gate: Array, up: Array, dy: Array, d_gate: Array, d_up: Array) -> None:
-    width = dy.shape[1]
-    first = up.shape[1] - width
+    first = up.shape[1] - dy.shape[1]
     for row in prange(len(dy)):
-        g, u, d, dg, du = gate[row], up[row][first:], dy[row], d_gate[row], d_up[row][first:]
-        for i in range(width):
-            value, slope = g[i], d[i]
-            sigmoid = f32(1.0) / (f32(1.0) + exp(-value))
-            dg[i] = slope * u[i] * sigmoid * (f32(1.0) + value * (f32(1.0) - sigmoid))
-            du[i] = slope * value * sigmoid
+        _backward_row(gate[row], up[row][first:], dy[row], d_gate[row], d_up[row][first:])
 
 
 class _SwiGlu(PyLayer):

@@ -10,7 +10,7 @@ import typer
 
 from workbench.config import Config
 from workbench.config_text import key_name, load_config, parse_axis, parse_value
-from workbench.errors import ConfigError
+from workbench.errors import ConfigError, InputError
 from workbench.results.run import json_safe
 
 ConfigFile = Annotated[
@@ -45,6 +45,12 @@ def axes_from(varies: list[str] | None) -> dict[str, list[Any]]:
             raise ConfigError(f"--vary {key} is given twice; list its values once, as {key}=a,b")
         axes[key] = parse_axis(key, text)
     return axes
+
+
+def check_output(option: str, path: Path | None) -> None:
+    """Before the work, not after it."""
+    if path and (path.is_dir() or not path.absolute().parent.is_dir()):
+        raise InputError(f"{option} {path}: name a file in a folder that exists")
 
 
 def print_json(document: Any) -> None:

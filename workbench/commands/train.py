@@ -7,9 +7,8 @@ import typer
 
 import workbench as wb
 from workbench.commands.options import (
-    AsJson, ConfigFile, ReportFile, Sets, Varies, axes_from, config_from, note, print_json, print_table,
+    AsJson, ConfigFile, ReportFile, Sets, Varies, axes_from, check_output, config_from, note, print_json, print_table,
 )  # fmt: skip
-from workbench.errors import InputError
 from workbench.runner import external
 from workbench.runner.plan import Design
 
@@ -42,12 +41,6 @@ def run(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -> 
         raise typer.Exit(1)
 
 
-def check_report_path(path: Path | None) -> None:
-    """Before the study, not after it."""
-    if path and (path.is_dir() or not path.absolute().parent.is_dir()):
-        raise InputError(f"--report {path}: name a file in a folder that exists")
-
-
 def show_study(study: wb.Study, as_json: bool, report: Path | None) -> None:
     if as_json:
         print_json(study.to_dict())
@@ -72,7 +65,7 @@ def ablate(
     as_json: AsJson = False,
 ) -> None:
     """Run several configurations, and compare their time, bytes and gradients."""
-    check_report_path(report)
+    check_output("--report", report)
     study = wb.ablate(config_from(file, sets), axes_from(varies), design=design, fresh=fresh)
     show_study(study, as_json, report)
     note(f"Saved in {study.folder}")

@@ -138,5 +138,6 @@ def order(
         "config": resolved.config.given(),
         "architecture": dataclasses.asdict(resolved.architecture),
         "registered": resolved.registered(),
+        "weight_files": [],
     }
     return Message(kind, common | values, arrays or {})

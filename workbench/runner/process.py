@@ -13,7 +13,7 @@ from workbench.files import cache_dir
 
 # glibc's mallopt parameters, by the variable through which a user may have set them already. Without
 # them, every large tensor is page-faulted afresh.
-_ALLOCATOR = {
+ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
     "MALLOC_TOP_PAD_": (-2, 2**24),
     "MALLOC_MMAP_THRESHOLD_": (-3, 2**30),
@@ -42,7 +42,7 @@ def prepare(threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["NUMBA_NUM_THREADS"] = str(threads)
     warnings.filterwarnings("ignore", "No ccache found")
     with contextlib.suppress(AttributeError):  # not glibc
-        for name, (parameter, size) in _ALLOCATOR.items():
+        for name, (parameter, size) in ALLOCATOR.items():
             if name not in os.environ:
                 ctypes.CDLL(None).mallopt(parameter, size)
 

@@ -1,0 +1,61 @@
+"""What a sweep returns, and how its jobs are run."""
+
+import dataclasses
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+from workbench.errors import refuse
+from workbench.rules import Resolved
+from workbench.runner import pool as pools
+from workbench.runner.launch import Launch
+from workbench.runner.messages import Message
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    kind: Literal["dispatch", "kernels"]
+    table: "pd.DataFrame"
+    about: dict[str, Any]  # what all rows share
+
+    def figure(self) -> "Figure":
+        from workbench.plots import sweeps
+
+        return getattr(sweeps, self.kind)(self.table, self.about)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.about, "rows": self.table.to_dict("records")}
+
+    def _repr_png_(self) -> Any:
+        return self.figure()._repr_png_()  # type: ignore[attr-defined]
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    """One value, or several."""
+    found = list(values) if isinstance(values, Iterable) and not isinstance(values, str | dict) else [values]
+    if not found:
+        raise refuse(name, values, "needs at least one value")
+    return found
+
+
+def counts(name: str, values: Any, least: int = 1) -> list[int]:
+    found = listed(name, values)
+    if not all(
+        hasattr(value, "__index__") and not isinstance(value, bool) and value >= least for value in found
+    ):
+        raise refuse(name, values, f"takes whole numbers from {least} up")
+    return list(dict.fromkeys(map(int, found)))
+
+
+def events_of(resolved: Resolved, job: Message, stop: threading.Event | None) -> list[dict[int, Message]]:
+    """Runs a job. Each item holds one event of every rank, by rank."""
+    by_rank: dict[int, list[Message]] = {rank: [] for rank in range(resolved.config.ranks)}
+    with pools.turn:
+        pool = pools.pool_for(Launch.of(resolved.config))
+        for rank, event in pool.run(job, resolved.config.stall_seconds, stop or threading.Event()):
+            by_rank[rank].append(event)
+    return [dict(enumerate(events)) for events in zip(*by_rank.values(), strict=True)][:-1]  # less "done"
