@@ -169,12 +169,13 @@ def kto_pair(s: Scores) -> Tensor:
 
 KINK = 1e-4
 """At the first step every log-ratio is 0 but for rounding, exactly on the kink of max(0, x). Values
-this close take the flat side's gradient, so that rounding, and with it the layout, cannot pick it."""
+this close take the rising side's gradient, as PaddleNLP does at 0, so that rounding, and with it the
+layout, cannot pick the side."""
 
 
 def _positive_part(x: Tensor) -> Tensor:
     value = x.detach()
-    return relu(value) + (x - value) * (value > KINK).astype(x.dtype)
+    return relu(value) + (x - value) * (value > -KINK).astype(x.dtype)
 
 
 def _sorted(x: Tensor) -> Tensor:
