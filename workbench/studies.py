@@ -23,7 +23,7 @@ class Recipe:
 STUDIES: dict[str, Recipe] = {
     "dispatch": Recipe(
         "All-gather or all-to-all",
-        "Over a slow link, when does sending tokens only to their experts beat sending them to everyone?",
+        "Over a slow link, when is it faster to send tokens only to their experts?",
         Config(ranks=2, link="1GbE"),
         {TOP_K: [1, 4], "dispatch": ["allgather", "alltoallv"]},
     ),

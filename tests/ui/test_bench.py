@@ -76,7 +76,8 @@ def test_the_baseline_and_the_runs_shown_reach_the_exports(bench):
     results, second = Results(bench.study, panels=["findings"]), bench.study[1]
     results._baseline.value = second.id
     assert [row.baseline for row in results.view.comparisons] == [second, second]
-    results._shown.value = [second.id]
+    press(results, "Runs: 2 of 2")
+    results._shown.children[0].value = False
     press(results, "Export CSV")
     assert len((bench.study.folder / "table.csv").read_text().splitlines()) == 2
     press(results, "Export trace")

@@ -126,7 +126,7 @@ class Workbench(shell.Frame):
         self._name(change.new)
 
     def _edited(self) -> None:
-        self._code.value = ""
+        self._code.value = self._bar.error.value = ""
         if self._loaded != (self.controls._form.values, self.design):
             self._name("")
 

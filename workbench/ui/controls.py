@@ -11,6 +11,7 @@ from workbench.config import Config
 from workbench.errors import InputError, suggest
 from workbench.parallel.grid import Grid
 from workbench.plots import rank_grid
+from workbench.registry import LOSSES
 from workbench.rules import cores
 from workbench.runner.plan import DESIGNS, Design
 from workbench.settings import GROUPS
@@ -99,7 +100,9 @@ class Controls(shell.Frame):
     def _page(self, group: str) -> list[Any]:
         names = [name for name, setting in SETTINGS.items() if setting.group == group]
         given = {name.partition(".")[0] for name in self._form.values}
-        rare = [name for name in names if not (SETTINGS[name].common or name in given)]
+        # A loss's own options are not folded: they hide themselves when no chosen loss reads them.
+        wanted = given | {name for loss in LOSSES.values() for name in loss.reads}
+        rare = [name for name in names if not (SETTINGS[name].common or name in wanted)]
         folded = shell.styled(shell.stack(), "hidden")
 
         def fold() -> None:

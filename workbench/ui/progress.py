@@ -41,5 +41,5 @@ def _loss(steps: Sequence[Mapping[str, Any]]) -> str:
     return (
         f'<svg width="{_WIDTH}" height="{_HEIGHT}" role="img" aria-label="The loss so far">'
         f'<polyline points="{points}" fill="none" stroke="currentColor" stroke-width="2"/></svg>'
-        f'<div style="width:90px">loss <b>{steps[-1]["loss"]:.4g}</b>{latest}</div>'
+        f'<div style="width:120px">loss <b>{steps[-1]["loss"]:.4g}</b>{latest}</div>'
     )

@@ -27,6 +27,8 @@ class Results(shell.Frame):
         self._only = None if panels is None else _checked([panels] if isinstance(panels, str) else panels)
         self.study = Study()
         self._hidden: set[str] = set()
+        self._chips: dict[str, Any] = {}  # by run; made only while `_choosing`, as there may be hundreds
+        self._choosing = False
         self._pages: dict[str, list[str]] = {}  # title -> what it shows
         self._drawn: dict[tuple[str, str], str] = {}  # (page, run) -> HTML
         self._wanted: list[Callable[[Study], tuple[Path, str]]] = []
@@ -35,8 +37,8 @@ class Results(shell.Frame):
         self._drawing = shell.Later(self._draw, idle=True)
 
         self._baseline = widgets.Dropdown(description="Baseline")
-        self._run = shell.styled(widgets.Dropdown(description="Run"), "hidden")
-        self._shown = shell.styled(widgets.SelectMultiple(layout={"width": "100%"}), "hidden")
+        self._run = shell.styled(widgets.Dropdown(description="Close-up of"), "hidden")
+        self._shown = shell.styled(shell.row(), "hidden")
         self._choose = shell.button("Choose runs", "Choose which runs to show", self._unfold)
         self._tabs, self._body, self._saved = (
             widgets.Tab(),
@@ -52,8 +54,7 @@ class Results(shell.Frame):
         super().__init__(bar, self._shown, self._saved, self._tabs, self._run, self._body)
         shell.styled(self, "results")
 
-        for control in (self._baseline, self._shown):
-            control.observe(self._selected, "value")
+        self._baseline.observe(self._selected, "value")
         self._run.observe(self._turned, "value")
         self._tabs.observe(self._turned, "selected_index")
         self.show(Study() if study is None else study)
@@ -89,17 +90,26 @@ class Results(shell.Frame):
             self._baseline, [("First of each kind", ""), *(pair for pair in shown if pair[1] in finished)]
         )
         _refill(self._run, shown)
-        self._shown.options, self._shown.rows = named, min(len(named), 8)
-        self._shown.value = [run for _, run in shown]
+        if self._choosing:
+            self._shown.children = [self._chip(*pair, pair in shown) for pair in named]
         self._quiet = False
         self._choose.description = f"Runs: {len(shown)} of {len(named)}"
 
+    def _chip(self, label: str, run: str, on: bool) -> Any:
+        if run not in self._chips:
+            self._chips[run] = shell.styled(widgets.ToggleButton(), "chip")
+            self._chips[run].observe(self._selected, "value")
+        self._chips[run].description, self._chips[run].value = label, on
+        return self._chips[run]
+
     def _unfold(self) -> None:
-        shell.switch(self._shown, "hidden", "bench-hidden" not in self._shown._dom_classes)
+        self._choosing = not self._choosing
+        shell.switch(self._shown, "hidden", not self._choosing)
+        self._offer()
 
     def _selected(self, _: Any) -> None:
         if not self._quiet:
-            self._hidden = {run.id for run in self.study} - set(self._shown.value)
+            self._hidden = {run for run, chip in self._chips.items() if not chip.value}
             self.show(self.study)
 
     def _turned(self, _: Any) -> None:
