@@ -47,8 +47,8 @@ def _draw_curves(data: pd.DataFrame, study: Study, columns: Mapping[str, str], t
         for place, (label, at) in enumerate(runs.items()):
             # Runs that train the same model coincide, so each is drawn thinner than the one under it.
             width = 1.2 + 3.6 * (len(runs) - 1 - place) / len(runs) if len(runs) <= 8 else 1.0
-            style = styles[label] | {"markersize": 2.5 + 1.3 * width, "markevery": max(len(at) // 15, 1)}
-            (line,) = axes.plot(steps[at], values[at], linewidth=width, **style)
+            (line,) = axes.plot(steps[at], values[at], linewidth=width, **styles[label])
+            line.set(markersize=2.5 + 1.3 * width, markevery=max(len(at) // 15, 1))
             if len(study) <= canvas.MOST_NAMED:
                 sheet.legend.setdefault(names[label], line)
         axes.set_title(f"{split}: {columns[column]}")
