@@ -46,3 +46,18 @@ def write_atomically(path: Path, content: bytes) -> None:
 def digest(value: Any) -> str:
     """A short, stable name for a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def sealed_json(values: dict[str, Any]) -> bytes:
+    """A document with a checksum, so that damage which leaves valid JSON is found too."""
+    return json.dumps(values | {"seal": digest(values)}, indent=1).encode()
+
+
+def unsealed_json(raw: bytes, version: int) -> dict[str, Any]:
+    """Raises ValueError for anything but a whole document of this format version."""
+    values = json.loads(raw)
+    if not isinstance(values, dict) or values.pop("seal", None) != digest(values):
+        raise ValueError("it does not match its own checksum")
+    if values.get("format") != version:
+        raise ValueError(f"it is not in format {version}; a later version may have written it")
+    return values

@@ -21,6 +21,7 @@ from workbench.config import Config
 from workbench.data.batches import Array
 from workbench.data.schedule import Schedule
 from workbench.errors import InputError, refuse
+from workbench.files import unsealed_json
 from workbench.model.weights import Piece
 
 FORMAT = 1
@@ -74,19 +75,9 @@ def data_hash(schedule: Schedule, pairs: int) -> str:
 
 def _manifest(folder: Path) -> Manifest:
     try:
-        values = json.loads((folder / MANIFEST).read_bytes())
-        seal = values.pop("seal")
-        if values["format"] != FORMAT:
-            raise ValueError(f"it is not in format {FORMAT}; a later version may have written it")
-        if seal != seal_of(values):
-            raise ValueError("it does not match its own checksum")
-        return Manifest(**values)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        return Manifest(**unsealed_json((folder / MANIFEST).read_bytes(), FORMAT))
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{folder / MANIFEST} is damaged: {str(error).partition(chr(10))[0]}") from error
-
-
-def seal_of(values: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 class Checkpoint:

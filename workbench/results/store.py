@@ -4,7 +4,6 @@ Since no file is shared, any number of notebooks can write to one folder. See do
 """
 
 import io
-import json
 import os
 import tempfile
 import zipfile
@@ -16,8 +15,8 @@ import pydantic
 import safetensors.numpy
 
 from workbench.errors import InputError
-from workbench.files import write_atomically
-from workbench.results.run import COLUMNS, Run
+from workbench.files import sealed_json, unsealed_json, write_atomically
+from workbench.results.run import Run
 from workbench.results.study import Round, Study
 
 FORMAT = 1
@@ -34,21 +33,14 @@ def check_writable(folder: Path) -> None:
         ) from error
 
 
-def _document(model: pydantic.BaseModel) -> bytes:
-    return json.dumps({"format": FORMAT, **model.model_dump(mode="json")}, indent=1).encode()
-
-
-def _values(raw: bytes) -> dict[str, Any]:
-    values = json.loads(raw)
-    if values.pop("format") != FORMAT:
-        raise ValueError(f"it is not in format {FORMAT}; a later version may have written it")
-    return values
+def _document(model: pydantic.BaseModel, **extras: Any) -> bytes:
+    return sealed_json({"format": FORMAT, **model.model_dump(mode="json"), **extras})
 
 
 def write_run(folder: Path, run: Run) -> None:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("run.json", _document(run))
+        archive.writestr("run.json", _document(run, tables=list(run.stored_tables)))
         # safetensors writes memory as it lies, so an array in column order would come back scrambled.
         arrays = {name: array.copy(order="C") for name, array in run.arrays.items()}
         archive.writestr("arrays.safetensors", safetensors.numpy.save(arrays))
@@ -66,12 +58,9 @@ def read_run(path: Path) -> Run:
         if sum(member.file_size for member in archive.infolist()) > LARGEST_UNPACKED:
             raise ValueError("it unpacks to more than 4 GiB")
         members = {name: archive.read(name) for name in archive.namelist()}
-    run = Run(**_values(members.pop("run.json")))
-    arrays = safetensors.numpy.load(members.pop("arrays.safetensors"))
-    tables = {name: members.pop(key) for name in COLUMNS if (key := f"tables/{name}.json") in members}
-    if members:
-        raise ValueError(f"it holds an unknown member, {next(iter(members))!r}")
-    return run.with_contents(tables, arrays)
+    values = unsealed_json(members["run.json"], FORMAT)
+    tables = {name: members[f"tables/{name}.json"] for name in values.pop("tables")}
+    return Run(**values).with_contents(tables, safetensors.numpy.load(members["arrays.safetensors"]))
 
 
 def read_folder(folder: Path) -> Study:
@@ -92,7 +81,7 @@ def read_folder(folder: Path) -> Study:
     runs = sorted(read_all("*.run.zip", read_run), key=lambda run: run.order)
     finished = {run.key for run in runs if run.status == "ok"}
     runs = [run for run in runs if run.status == "ok" or run.key not in finished]  # a later attempt succeeded
-    rounds = read_all("rounds/*.json", lambda path: Round(**_values(path.read_bytes())))
+    rounds = read_all("rounds/*.json", lambda path: Round(**unsealed_json(path.read_bytes(), FORMAT)))
     return Study(runs, rounds, folder=folder, notices=notices)
 
 

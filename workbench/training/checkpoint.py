@@ -14,6 +14,7 @@ import safetensors.numpy
 from workbench.data.batches import Array
 from workbench.data.schedule import Schedule
 from workbench.errors import InputError
+from workbench.files import sealed_json
 from workbench.model.layers import weights_of
 from workbench.parallel.communicator import Label
 from workbench.results import checkpoints
@@ -76,9 +77,7 @@ def _finish(task: Task, draft: Path, step: int) -> None:
         written=time.time(),
         files={path.name: checkpoints.file_hash(path) for path in sorted(draft.glob("rank-*.safetensors"))},
     ).model_dump(mode="json")
-    (draft / checkpoints.MANIFEST).write_text(
-        json.dumps(values | {"seal": checkpoints.seal_of(values)}, indent=1)
-    )
+    (draft / checkpoints.MANIFEST).write_bytes(sealed_json(values))
     _sync(draft / checkpoints.MANIFEST)
     draft.rename(draft.with_name(f"step-{step}"))
     _sync(draft.parent)
