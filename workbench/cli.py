@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from workbench.commands import doctor, forecast, inspect, lab, sweeps, train
+from workbench.commands import doctor, export, forecast, inspect, lab, sweeps, train
 from workbench.commands.options import note
 from workbench.errors import InputError, RunError
 
@@ -28,6 +28,7 @@ COMMANDS = [
     sweeps.kernels,
     forecast.forecast,
     forecast.calibrate,
+    export.export,
     doctor.doctor,
 ]
 for command in COMMANDS:

@@ -5,6 +5,7 @@ None always means "not given", so the effective values of a run are themselves a
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self, get_args
 
@@ -234,6 +235,8 @@ class Config(pydantic.BaseModel):
         if isinstance(value, str):
             if name in ("lora_target_modules", "hosts", "loss_weights"):
                 return value.replace(",", " ").split()
+            if name == "loss_type" and len(several := re.findall(r"[^,+\s]+", value.lower())) > 1:
+                return several
             known = {str(choice).lower(): choice for choice in cls.choices(name) or ()}
             return known.get(value.strip().lower(), value)
         return value

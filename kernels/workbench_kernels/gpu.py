@@ -38,7 +38,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, counts: Array
 
 
 def _swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    return incubate.swiglu(gate, up)
+    return functional.swiglu(gate, up)
 
 
 def _dropout_add(x: Tensor, residual: Tensor, scale: float, probability: float, keys: Array) -> Tensor:

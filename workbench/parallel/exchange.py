@@ -39,6 +39,10 @@ class Exchange:
         """Global expert numbers as local ones, with -1 for those held elsewhere."""
         return np.where(experts // self.held == self.rank, experts % self.held, -1)
 
+    def keep(self, x: Tensor) -> Tensor:
+        """For a tensor that the dispatcher computes before a collective and also uses after it."""
+        return self._tape.cut(x)
+
     def run_segments(self, rows: Tensor, counts: Array) -> Tensor:
         """Runs the experts on rows that came rank by rank: counts[r, e] from rank r for local expert e."""
         if self.ranks == 1:

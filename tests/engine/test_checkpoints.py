@@ -1,0 +1,133 @@
+"""Resuming gives the run that was never interrupted."""
+
+import os
+import random
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from support import finished, sent
+from workbench.model.architecture import Architecture
+from workbench.results.checkpoints import Checkpoint
+from workbench.runner import pool
+from workbench.runner.experiment import Experiment
+from workbench.runner.launch import Launch
+from workbench.runner.plan import make_plan
+
+# Eight pairs, three a step: step 4 is in the middle of the second epoch.
+DATA = [
+    {"prompt": f"Count to {n}.", "chosen": "Sure: " + "1" * n, "rejected": "No." + "!" * n} for n in range(8)
+]
+BASE = {
+    "data": DATA,
+    "pairs_per_step": 3,
+    "max_steps": 6,
+    "save_steps": 4,
+    "lr_scheduler_type": "cosine",
+    "hidden_dropout": 0.1,
+}
+
+
+def saved(run, step):
+    return Path(run.config["output_dir"]) / "checkpoints" / run.id / f"step-{step}"
+
+
+def state(folder):
+    found = Checkpoint.find(folder)
+    return {key: found.whole(*key.split("/")) for key in found.fragments()}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"model": "tiny-dense"},
+        {"model": "tiny-dense", "lora": True, "precompute_reference": True},
+        {"model": "tiny-dense", "ref_model_update_steps": 3, "ranks": 2, "sharding": "stage1"},
+        {"ranks": 2},
+        {"ranks": 2, "expert_parallel_degree": 1},
+        {"ranks": 2, "sharding": "stage1"},
+        {"ranks": 4, "sharding": "stage1", "expert_parallel_degree": 2, "tensor_parallel_degree": 2},
+    ],
+    ids=str,
+)
+def test_the_same_layout_resumes_bit_for_bit(layout):
+    whole = finished(**BASE, **layout)
+    resumed = finished(**BASE, **layout, resume_from_checkpoint=saved(whole, 4))
+    columns = ["step", "loss", "grad_norm", "rewards/chosen"]
+    assert resumed.steps[columns].values.tolist() == whole.steps[columns][4:].values.tolist()
+    got, want = state(saved(resumed, 6)), state(saved(whole, 6))
+    assert got.keys() == want.keys() and any(key.startswith("second_moment") for key in want)
+    assert all(np.array_equal(got[key], want[key]) for key in want)
+
+
+def test_other_layouts_open_it_and_the_ledger_shows_what_is_broadcast():
+    whole = finished(**BASE, ranks=4, tensor_parallel_degree=2, sharding="stage1", dispatch="allgather")
+    model = Architecture(**whole.architecture)
+    layouts = [
+        {},
+        {"ranks": 2},
+        {"ranks": 2, "sharding": "stage1"},
+        {"ranks": 2, "pipeline_parallel_degree": 2, "fused": False},
+    ]
+    runs = [finished(**BASE, **layout, resume_from_checkpoint=saved(whole, 4)) for layout in layouts]
+    for run in runs:
+        np.testing.assert_allclose(run.steps["loss"], whole.steps["loss"][4:], atol=1e-5)
+    dense = 4 * (model.parameters - model.expert_parameters)
+    assert [sent(run, purpose="checkpoint") for run in runs] == [0, 3 * dense, 0, 0]
+    assert sent(runs[1], purpose="checkpoint", rank=0) == 3 * dense
+
+
+def test_a_folder_gives_its_newest_checkpoint_and_bad_ones_are_refused_by_name():
+    settings = {"model": "tiny-dense", "save_steps": 1, "output_dir": "out"}
+    first = finished(**settings, max_steps=2)
+    assert finished(**settings, max_steps=3, resume_from_checkpoint="out").steps["step"].tolist() == [3]
+    again = wb.Config(**settings, max_steps=4, pairs_per_step=5, resume_from_checkpoint=saved(first, 2))
+    for change, message in [
+        ({"model": "tiny-moe"}, "another model: 'tiny-dense'"),
+        ({"seed": 1}, "another model"),
+        ({"shuffle": False}, "other pairs"),
+        ({"lora": True}, "lora=False"),
+        ({"max_steps": 2}, "at step 2 already"),
+        ({"resume_from_checkpoint": "nowhere"}, "holds no checkpoint"),
+    ]:
+        with pytest.raises(wb.InputError, match=message):
+            wb.run(again.replace(**change))
+    for name, place in (("rank-0.safetensors", -5), ("checkpoint.json", 70)):
+        file = saved(first, 2) / name
+        damaged = bytearray(file.read_bytes())
+        damaged[place] ^= 1
+        file.write_bytes(damaged)
+        with pytest.raises(wb.InputError, match=f"{name} is damaged"):
+            wb.run(again)
+
+
+def test_stop_saves_a_checkpoint():
+    plan = make_plan(wb.Config(ranks=2, max_steps=500, save_steps=400, pairs_per_step=2))
+    (run,) = Experiment(plan, ablation=False, listener=lambda e, _: e.progress.done == 2 and e.stop()).run()
+    assert run.status == "stopped"
+    assert Checkpoint.find(run.config["output_dir"]).manifest.step == len(run.steps) >= 2
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_killing_a_rank_never_loses_the_last_checkpoint(kills):
+    """It saves at every step, so about half of the moments fall inside a save."""
+    config = wb.Config(ranks=2, pairs_per_step=2, max_steps=400, save_steps=1, output_dir="out")
+    rng, reached, in_a_save = random.Random(0), 0, 0
+    for _ in range(kills):
+        plan = make_plan(config.replace(resume_from_checkpoint="out" if reached else None))
+
+        def kill_soon(experiment, changed, plan=plan):
+            if experiment.progress.done == 2 and not changed:
+                pid = pool._pools[Launch.of(plan.runs[0].config)].hellos[rng.randrange(2)]["pid"]
+                threading.Timer(rng.uniform(0, 0.3), os.kill, [pid, signal.SIGKILL]).start()
+
+        (run,) = Experiment(plan, ablation=False, listener=kill_soon).run()
+        assert run.status == "failed" and run.steps["step"].iloc[0] == reached + 1
+        reached = Checkpoint.find("out").manifest.step
+        assert reached >= run.steps["step"].iloc[-1] - 1
+        in_a_save += any(saved(run, 0).parent.glob(".step-*"))
+    assert in_a_save or kills < 20

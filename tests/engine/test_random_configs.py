@@ -1,0 +1,13 @@
+import pytest
+
+import random_configs
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_config_trains_like_its_twin(seed, tmp_path):
+    config = random_configs.draw(seed)
+    found = random_configs.verdict(config, tmp_path)
+    assert found.verdict == "same" or (config.capacity_factor and found.verdict == "not comparable"), (
+        found,
+        config,
+    )

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+import workbench as wb
+from support import finished
+from workbench.config import KERNELS
+from workbench.sweeps.dispatch import drawn_routing
+from workbench.ui import DispatchSweep
+
+SMALL = {"hidden": 32, "expert_width": 16, "rounds": 5}
+
+
+def test_counted_bytes_follow_the_formula_and_cross_at_top_k_equal_to_ranks():
+    sweep = wb.sweep_dispatch(**SMALL, top_k=[1, 4], tokens=600)
+    counted, formula = (
+        sweep.table.pivot(index="top_k", columns="dispatch", values=v)
+        for v in ("bytes_sent", "formula_bytes")
+    )
+    exact = ["allgather", "alltoallv", "alltoallv_dedup"]
+    np.testing.assert_allclose(counted[exact], formula[exact], rtol=0.03)
+    np.testing.assert_allclose(counted["alltoallv"] / counted["allgather"], [0.5, 2], rtol=0.03)
+    assert (counted["alltoall_padded"] > formula["alltoall_padded"]).all()
+    assert len(sweep.figure().axes) == 2
+
+
+def test_forward_only_sends_half_and_skew_costs_padding():
+    padded = {**SMALL, "top_k": 2, "dispatch": "alltoall_padded"}
+    both, forward, skewed = (
+        wb.sweep_dispatch(**padded, **change).table.iloc[0]
+        for change in ({}, {"backward": False}, {"routing": "skewed"})
+    )
+    assert both["bytes_sent"] == 2 * forward["bytes_sent"]
+    assert skewed["padding"] > 3 * both["padding"]
+    assert (np.diff(np.sort(drawn_routing((50,), 8, 4, 2.0)), axis=1) > 0).all()
+
+
+def test_replay_counts_the_recorded_tokens():
+    run = finished(ranks=2, record_routing=True, max_steps=1)
+    row = wb.sweep_dispatch(
+        routing=run.config["output_dir"], dispatch="alltoallv", tokens=100, backward=False
+    ).table.iloc[0]
+    routing = run.arrays["routing"]
+    away = [
+        (routing[routing[:, 2] == n][:200, 3:] // 12 != np.arange(200)[:, None] // 100).sum()
+        for n in range(4)
+    ]
+    assert row["bytes_sent"] == pytest.approx(np.mean(away) / 2 * 2 * 128 * 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"skew": 2}, "skew=2"), ({"ranks": 5}, "must divide"), ({"tokens": 0}, "tokens=0"), ({"routing": "even"}, "routing='even'"),
+        ({"dispatch": "allgather", "capacity_factor": 1}, "none of these"), ({"dispatch": []}, "at least one"),
+    ],
+)  # fmt: skip
+def test_bad_sweeps_are_refused(options, message):
+    with pytest.raises(wb.InputError, match=message):
+        wb.sweep_dispatch(**options)
+
+
+def test_the_dispatch_widget_runs_what_its_controls_say():
+    tool = DispatchSweep()
+    tool.axes["top_k"].value, tool.axes["tokens"].value, tool.routing.label, tool.skew.value = (
+        "1",
+        "16, 32",
+        "skewed",
+        1.5,
+    )
+    sweep = tool.run().wait()
+    assert sweep.about["routing"] == "skewed (1.5)"
+    assert sweep.table["tokens"].tolist() == [16] * 3 + [32] * 3
+
+
+def test_every_kernel_is_compared_with_its_twin():
+    sweep = wb.sweep_kernels(widths="tiny", tokens=40, rounds=1)
+    assert sweep.table["kernel"].tolist() == list(KERNELS.values())
+    assert (sweep.table["error"] < 1e-4).all() and (sweep.table["error"] > 0).any()
+    assert len(sweep.figure().axes) == 3

@@ -1,0 +1,73 @@
+"""Seeded random valid Configs on the presets, each against its one-rank, unfused twin.
+
+The tests take a few. For more: python tests/random_configs.py 200
+"""
+
+import collections
+import random
+import sys
+import tempfile
+
+import workbench as wb
+from support import one_rank_twin
+from workbench import registry, rules
+from workbench.config import TOGGLES
+from workbench.results import parity
+
+CHOICES = {
+    "model": ["tiny-dense", "tiny-moe", "tiny-moe"],
+    "ranks": [1, 2, 2, 3, 4, 4, 4],
+    "loss_type": list(registry.LOSSES),
+    "pairs_per_step": [1, 2, 3, 5],
+    "seed": range(1000),
+}
+SOMETIMES = {
+    "model_overrides": [{"tie_word_embeddings": True, "vocab_size": 263}, {"num_experts_per_tok": 4, "norm_topk_prob": True}, {"num_experts_per_tok": 1}],
+    "tensor_parallel_degree": [2, 2, 4], "pipeline_parallel_degree": [2, 2, 3, 4], "expert_parallel_degree": [1, 2],
+    "sequence_parallel": [True], "partial_send_recv": [False], "tensor_parallel_output": [False], "sharding": ["stage1"],
+    "dispatch": list(registry.DISPATCHERS), "capacity_factor": [1.0, 2.0], "dual_batch_overlap": [True], "link": ["10GbE"],
+    "micro_batches": [2, 3], "share_prompt": [False], "packing": [False], "recompute": [True], "precompute_reference": [True],
+    "lora": [True], "hidden_dropout": [0.1], "weight_decay": [0.1], "max_grad_norm": [0.0], "max_seq_len": [48],
+    "label_smoothing": [0.1], "sft_loss_ratio": [0.5], "ld_alpha": [0.5], "router_aux_loss_coef": [0.1],
+    "f_divergence_type": ["forward_kl", "js_divergence", "alpha_divergence"], "ref_model_update_steps": [1],
+    **{toggle: [False] for toggle in TOGGLES},
+}  # fmt: skip
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    while True:
+        values = {name: rng.choice(options) for name, options in CHOICES.items()} | {"max_steps": 2}
+        extras = {name: rng.choice(options) for name, options in SOMETIMES.items() if rng.random() < 0.35}
+        try:
+            config = wb.Config(**values, **extras)
+            return config.replace(**dict.fromkeys(rules.resolve(config).unused))
+        except wb.ConfigError:
+            continue
+
+
+def verdict(config, folder):
+    twin = wb.Config(
+        **one_rank_twin(config), fused=False, dispatch=config.dispatch if config.capacity_factor else None
+    )
+    runs = [wb.run(one.replace(output_dir=folder)) for one in (twin, config)]
+    assert [run.error for run in runs] == [None, None], config
+    return parity.compare(*runs)
+
+
+if __name__ == "__main__":
+    verdicts, noise = collections.Counter(), collections.defaultdict(list)
+    for config in sorted(map(draw, range(int(sys.argv[1]))), key=lambda config: config.ranks):
+        with tempfile.TemporaryDirectory() as folder:
+            found = verdict(config, folder)
+        verdicts[found.verdict] += 1
+        for name, error in found.errors.items() if found.verdict == "same" else ():
+            noise[name].append(error)
+        if found.verdict != "same":
+            print(found.verdict, found.reason, found.errors, config, sep="\n  ", flush=True)
+    print(dict(verdicts))
+    for name, errors in noise.items():
+        errors.sort()
+        print(
+            f"{name}: median {errors[len(errors) // 2]:.1e}, 95% under {errors[len(errors) * 19 // 20]:.1e}, worst {errors[-1]:.1e}"
+        )

@@ -1,0 +1,101 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from workbench import cli
+from workbench.commands.inspect import reference
+
+QUICK = ["--set", "max_steps=2", "--set", "pairs_per_step=2"]
+
+
+@pytest.fixture
+def workbench(monkeypatch, capfd):
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["workbench", *arguments])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        out, err = capfd.readouterr()
+        assert exit.value.code == status, err
+        return out, err
+
+    return call
+
+
+def test_run_prints_one_document(workbench):
+    Path("c.yaml").write_text("ranks: 2\nmax_steps: 9\n")
+    run = json.loads(workbench("run", "c.yaml", *QUICK, "--json")[0])
+    assert (run["status"], run["config"]["expert_parallel_degree"]) == ("ok", 2) and run[
+        "peak_memory_bytes"
+    ] > 1e8
+    assert [step["step"] for step in run["steps"]] == [1, 2]
+    assert run["steps"][0].keys() >= {"loss", "grad_norm", "seconds", "tokens"}
+    assert run["comm"][0].keys() == {"rank", "purpose", "pass", "op", "calls", "bytes_sent"}
+
+
+def test_ablate_and_report(workbench):
+    axes = ["--vary", "model_overrides.num_experts_per_tok=1,2", "--vary", "recompute=false,true"]
+    out, _ = workbench("ablate", *QUICK, *axes, "--set", "rounds=0", "--set", "output_dir=my study", "--json")
+    runs = json.loads(out)["runs"]
+    assert [run["config"]["model_overrides"]["num_experts_per_tok"] for run in runs] == [1, 1, 2, 2]
+    assert all(
+        run["parity"]["verdict"] == "same" and run["speedup"].keys() >= {"ratio", "low", "high"}
+        for run in runs
+    )
+    workbench("report", "my study", "-o", "again.html")
+    assert "top-1" in Path("again.html").read_text()
+
+
+def test_exit_statuses(workbench):
+    assert workbench("run", "--set", "rnks=2", "--json", status=2) == (
+        "",
+        "error: rnks=2: is not a setting. Did you mean 'ranks'?\n",
+    )
+    assert "folder that exists" in workbench("ablate", "--report", "no/r.html", status=2)[1]
+    assert "no readable run" in workbench("report", ".", status=2)[1]
+    out, _ = workbench("run", *QUICK, "--set", "learning_rate=1e30", "--json", status=1)
+    assert json.loads(out)["status"] == "failed"
+
+
+def test_score_and_data(workbench):
+    Path("p.csv").write_text("prompt,chosen,rejected\nHi,NA,007\nHo,same,same\n")
+    (row,) = json.loads(workbench("score", "--set", "data=p.csv", "--json")[0])
+    assert list(row) == ["prompt_tokens", "chosen_tokens", "rejected_tokens", "chosen_logp", "rejected_logp"]
+    assert (row["chosen_tokens"], row["rejected_tokens"]) == (3, 4)
+    out, err = workbench("data", "p.csv", "--pairs")
+    assert json.loads(out) == {
+        "prompt": [{"role": "user", "content": "Hi"}],
+        "chosen": "NA",
+        "rejected": "007",
+    }
+    assert "p.csv:3" in err
+
+
+def test_export(workbench):
+    workbench("run", *QUICK, "--set", "model=tiny-dense", "--set", "save_steps=2", "--set", "output_dir=out")
+    workbench("export", "out", "weights")
+    assert Path("weights/model.safetensors").exists()
+    Path("c.yaml").write_text("model: weights\nbeta: 0.3\n")
+    workbench("export", "c.yaml", "launch", "--launch-file")
+    run = json.loads(workbench("run", "launch/dpo_argument.json", *QUICK, "--json")[0])
+    assert run["config"]["beta"] == 0.3
+
+
+def test_lab_copies_the_notebooks_and_keeps_edits(workbench):
+    workbench("lab", "--copy-only")
+    first = min(Path("notebooks").iterdir())
+    first.write_text("mine")
+    workbench("lab", "--copy-only")
+    assert first.name.startswith("01") and first.read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_doctor_verifies_every_kind_of_layout(workbench):
+    checks = json.loads(workbench("doctor", "--verify", "--json")[0])
+    assert sum(check["name"].startswith("parity") for check in checks) == 10
+
+
+def test_the_config_reference_is_current():
+    """To refresh it: replace everything from its first table's heading with the output of `workbench settings`."""
+    assert (Path(__file__).parents[1] / "docs/config.md").read_text().endswith(reference())

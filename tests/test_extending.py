@@ -1,0 +1,96 @@
+"""`wb.register`, and the examples of docs/extending.md as a notebook would run them."""
+
+import re
+from pathlib import Path
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+import workbench as wb
+from support import assert_one_rank_gradient, finished, sent
+from workbench.parallel.dispatch import alltoallv
+
+
+@pytest.fixture
+def cell():
+    shell = InteractiveShell()
+
+    def run(source):
+        shell.run_cell(source, store_history=True).raise_error()
+        return shell.user_ns
+
+    return run
+
+
+def test_the_documented_examples(cell):
+    for block in re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/extending.md").read_text(), re.DOTALL
+    ):
+        names = cell(block)
+    assert names["run"].steps["loss"][0] == pytest.approx(1)
+    assert [names[study].comparisons[1].parity.verdict for study in ("dispatchers", "kernels")] == [
+        "same",
+        "same",
+    ]
+    built_in, own = names["dispatchers"]
+    assert sent(own, purpose="dispatch") == sent(built_in, purpose="dispatch")
+    assert "choice_by_choice" in wb.Config.choices("dispatch")
+
+
+def test_an_edited_cell_never_meets_stale_code_or_a_saved_run(cell):
+    source = """
+import paddle as pd
+import workbench as wb
+OFFSET = {}
+
+class Shift(pd.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        return x + OFFSET
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+@wb.register("loss")
+def mine(s):
+    return Shift.apply(-s.margin)
+"""
+    for offset in (1.0, 2.0):
+        cell(source.format(offset))
+        (run,) = wb.ablate(
+            wb.Config(model="tiny-dense", loss_type="mine", max_steps=1, rounds=0, output_dir="same")
+        )
+        assert run.steps["loss"][0] == pytest.approx(offset)
+
+
+def test_what_cannot_be_sent_or_is_not_read_is_refused():
+    handle = object()
+
+    def needs_an_object(s):
+        return handle
+
+    def linear_loss(s):
+        return -s.margin.mean()
+
+    for arguments, options, message in [
+        (("loss", needs_an_object), {}, "uses handle"),
+        (("loss", lambda s: s), {}, "write it with `def`"),
+        (("loss", linear_loss), {"name": "ipo"}, "built-in"),
+        (("kernel", linear_loss), {}, "replaces="),
+        (("optimizer", linear_loss), {}, "cannot register"),
+    ]:
+        with pytest.raises(wb.InputError, match=message):
+            wb.register(*arguments, **options)
+    wb.register("loss", linear_loss)
+    with pytest.raises(wb.InputError, match="does not read it"):
+        finished(loss_type="linear_loss", beta=0.2)
+    assert "one value for each pair" in wb.run(wb.Config(loss_type="linear_loss")).error
+
+
+def test_a_kept_tensor_can_be_used_on_both_sides_of_a_collective():
+    def around(x, experts, weights, exchange):
+        doubled = exchange.keep(x * 2)
+        return alltoallv(doubled / 2, experts, weights, exchange) + doubled - x * 2
+
+    wb.register("dispatcher", around)
+    assert_one_rank_gradient(ranks=2, dispatch="around")
