@@ -3,10 +3,12 @@
     python benchmarks/forecast_errors.py --tables ../shared/data/collectives --keep runs/forecast-errors
 
 It calibrates, runs the held-out configurations, and compares. Leave the machine idle meanwhile (about
-three minutes). With --keep, the measurements are saved, and those already there are not made again.
+five minutes). With --keep, the measurements are saved, and those already there are not made again.
 """
 
 import argparse
+import collections
+import itertools
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,7 +21,8 @@ import pandas as pd
 import workbench as wb
 from workbench.data.read import read_pairs
 from workbench.forecasting import calibration
-from workbench.forecasting.hardware import load_hardware
+from workbench.forecasting.calibration import step_seconds
+from workbench.forecasting.hardware import Hardware, load_hardware
 from workbench.forecasting.routing import reach
 from workbench.forecasting.traffic import Call, Group, Splits
 from workbench.parallel.grid import Grid
@@ -31,7 +34,8 @@ DENSE = wb.Config(
 MOE = wb.Config(
     model="tiny-moe", model_overrides={"moe_intermediate_size": 128}, max_steps=7, record_routing=True
 )
-HELD_OUT = [
+# None of these is used to calibrate. The first set was seen while the model's form was chosen.
+FIRST = [
     (DENSE, {}),
     (DENSE, {"lora": True}),
     (DENSE, {"fused": False}),
@@ -51,6 +55,24 @@ HELD_OUT = [
     (MOE, {"ranks": 2, "dispatch": "alltoallv_dedup", "link": "10GbE"}),
     (MOE, {"ranks": 2, "dispatch": "alltoallv_dedup", "link": "500Mbit/s+100us"}),
 ]
+WIDE = DENSE.replace(model_overrides={"hidden_size": 320, "intermediate_size": 512, "num_hidden_layers": 3})
+SPARSE = MOE.replace(model_overrides={"hidden_size": 160, "num_experts": 12, "num_experts_per_tok": 4})
+SECOND = [
+    (WIDE, {"share_prompt": False}),
+    (WIDE, {"lora": True, "lora_rank": 16}),
+    (WIDE, {"use_flash_attention": False, "micro_batches": 4}),
+    (WIDE, {"ranks": 2, "link": "10GbE", "precompute_reference": True}),
+    (WIDE, {"ranks": 2, "link": "1GbE", "tensor_parallel_degree": 2, "sequence_parallel": True}),
+    (WIDE, {"ranks": 2, "link": "1GbE", "micro_batches": 2}),
+    (SPARSE, {"loss_type": "simpo"}),
+    (SPARSE, {"fused": False, "micro_batches": 4}),
+    (SPARSE, {"ranks": 2, "dispatch": "alltoallv", "lora": True}),
+    (SPARSE, {"ranks": 2, "dispatch": "alltoallv", "link": "2.5Gbit/s+40us"}),
+    (SPARSE, {"ranks": 2, "dispatch": "allgather", "link": "1GbE", "dual_batch_overlap": True}),
+    (SPARSE, {"ranks": 2, "dispatch": "alltoallv_dedup", "link": "1GbE"}),
+    (SPARSE, {"ranks": 2, "dispatch": "alltoall_padded", "capacity_factor": 1.25, "link": "1GbE"}),
+    (SPARSE, {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 2}),
+]
 
 
 def show(title: str, rows: list[dict[str, Any]]) -> None:
@@ -58,47 +80,51 @@ def show(title: str, rows: list[dict[str, Any]]) -> None:
     print(f"\n### {title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
 
 
-def measured(config: wb.Config, folder: Path) -> wb.Run:
-    return wb.load(folder)[0] if folder.is_dir() else wb.run(config.replace(output_dir=folder))
+def measure(sets: dict[str, list[wb.Config]], folder: Path) -> dict[str, list[wb.Run]]:
+    """The fastest of each configuration's rounds, as `calibrate` takes it."""
+    made = collections.defaultdict(list)
+    for turn, (name, configs) in itertools.product(range(calibration.ROUNDS), sets.items()):
+        for n, config in enumerate(configs):
+            place = folder / f"round-{turn}" / f"{name}-{n}"
+            run = wb.load(place)[0] if place.is_dir() else wb.run(config.replace(output_dir=place))
+            made[name, n].append(run)
+    gaps = [max(times := list(map(step_seconds, runs))) / min(times) - 1 for runs in made.values()]
+    print(
+        f"Rounds of one configuration differ by {np.median(gaps):.0%} (median) and {max(gaps):.0%} (worst)."
+    )
+    return {name: [min(made[name, n], key=step_seconds) for n in range(len(sets[name]))] for name in sets}
 
 
 def this_machine(folder: Path) -> None:
-    configs = list(calibration.calibration_configs())
-    runs = [measured(config, folder / f"calibration-{n}") for n, config in enumerate(configs)]
+    # The same pairs at every step, so that the median step is one that the forecast covers.
+    batch = {"data": _one_batch(), "pairs_per_step": PAIRS, "shuffle": False}
+    held_out = {"first": FIRST, "second": SECOND}
+    sets = {"calibration": list(calibration.calibration_configs())}
+    sets |= {name: [base.replace(**batch, **own) for base, own in cases] for name, cases in held_out.items()}
+    runs = measure(sets, folder)
     if not (timings := folder / "collectives.csv").is_file():
-        calibration.time_collectives(configs[-1]).to_csv(timings)
-    local = calibration.fit_runs("local", runs, pd.read_csv(timings))
+        calibration.time_collectives(sets["calibration"][-1]).to_csv(timings)
+    local = calibration.fit_runs("local", runs["calibration"], pd.read_csv(timings))
+    print(f"Collectives were {local.sources['collectives']}.")
+    for name, cases in held_out.items():
+        show(f"Step time and memory, {name} set", compare(runs[name], [own for _, own in cases], local))
 
+
+def compare(runs: list[wb.Run], settings: list[Any], local: Hardware) -> list[dict[str, str]]:
     rows, errors = [], []
-    for n, (base, changes) in enumerate(HELD_OUT):
-        # The same pairs at every step, so that the median step is one that the forecast covers.
-        run = measured(
-            base.replace(data=_one_batch(), pairs_per_step=PAIRS, shuffle=False, **changes),
-            folder / f"held-out-{n}",
-        )
-        seconds = run.steps["seconds"][2:].median()
-        blind, told = (wb.forecast(run, hardware=local, routing=routing)[0] for routing in ("uniform", None))
+    for run, changes in zip(runs, settings, strict=True):
+        forecasts = [wb.forecast(run, hardware=local, routing=routing)[0] for routing in (None, "uniform")]
         errors.append(
-            [
-                *(of.steps["seconds"].mean() / seconds - 1 for of in (blind, told)),
-                blind.peak_memory_bytes / run.peak_memory_bytes - 1,
-            ]
+            [each.steps["seconds"].mean() / step_seconds(run) - 1 for each in forecasts]
+            + [each.peak_memory_bytes / run.peak_memory_bytes - 1 for each in forecasts]
         )
-        settings = ", ".join(f"{key}={value}" for key, value in changes.items())
-        rows.append(
-            {"Model": base.model, "Settings": settings, "Step": f"{seconds * 1e3:.0f} ms {run.basis}"}
-            | dict(
-                zip(
-                    ("Error, uniform routing", "Error, recorded routing", "Peak memory error"),
-                    map("{:+.0%}".format, errors[-1]),
-                    strict=True,
-                )
-            )
-        )
+        said = ", ".join(f"{key}={value}" for key, value in changes.items())
+        step = f"{step_seconds(run) * 1e3:.0f} ms {run.basis}"
+        rows.append([run.config["model"], said, step, *map("{:+.0%}".format, errors[-1])])
     for name, summarise in (("Median", np.median), ("Worst", np.max)):
-        cells = [f"**{name}**", "", "", *map("**{:.1%}**".format, summarise(np.abs(errors), axis=0))]
-        rows.append(dict(zip(rows[0], cells, strict=True)))
-    show(f"Step time and memory ({local.sources['collectives'].partition(', ')[2]})", rows)
+        rows.append([f"**{name}**", "", "", *map("**{:.1%}**".format, summarise(np.abs(errors), axis=0))])
+    heads = ["Model", "Settings", "Step", "Time", "Time, uniform", "Memory", "Memory, uniform"]
+    return [dict(zip(heads, row, strict=True)) for row in rows]
 
 
 def _one_batch() -> list[dict[str, Any]]:

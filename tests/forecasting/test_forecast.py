@@ -190,7 +190,7 @@ def test_the_widget_follows_its_controls():
     widget.set(ranks=32)
     for button in widget.children[4].children[::2]:
         button.click()
-        assert "bench-error" not in text()
+        assert 'role="alert"' not in text()
     assert widget.study[0].forecast["fits"]
     widget.set(tensor_parallel_degree=8, ranks=4)
     assert "is not a multiple" in text()

@@ -1,1 +1,1 @@
-"""A cost model of the engine: what a step would send, take and hold on other hardware. See docs/forecast.md."""
+"""A cost model of the engine: what a step would send, take and hold on other hardware."""

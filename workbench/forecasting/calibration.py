@@ -1,7 +1,9 @@
 """Makes hardware profiles: from short runs on this machine, or from a table of collective timings."""
 
+import itertools
 import os
 import re
+import string
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -23,7 +25,7 @@ from workbench.forecasting.hardware import (
     load_hardware,
     profiles,
 )
-from workbench.forecasting.scenario import STEPS, Scenario
+from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.step import Step
 from workbench.results.environment import environment
 from workbench.results.run import Run
@@ -35,6 +37,9 @@ from workbench.runner.job import Job, order
 from workbench.runner.launch import Launch
 from workbench.runner.plan import make_plan
 from workbench.runner.record import record
+
+ROUNDS = 2
+"""Other work on a machine only ever slows a run, so each is made again later and the faster one counts."""
 
 _TABLE = ("op_name", "nccl_dtype", "num_gpus", "message_size", "latency")
 _ITEM_BYTES = {"int8": 1, "half": 2, "bfloat16": 2, "float": 4}
@@ -90,7 +95,7 @@ def read_timings(path: str | os.PathLike[str]) -> pd.DataFrame:
         & np.isfinite(ranks * size * latency * item)
     )
     if not good.all():
-        wanted = f"one of {', '.join(COLLECTIVES)}; one of {', '.join(_ITEM_BYTES)}; 2 or more GPUs; a size; a time"
+        wanted = f"{'/'.join(COLLECTIVES)}, {'/'.join(_ITEM_BYTES)}, 2 or more GPUs, a size and a time"
         raise InputError(f"{path}, line {good.idxmin() + 2}: expected {wanted}")
     if missing := [name for name in COLLECTIVES if name not in set(op)]:
         raise InputError(f"{path} has no rows of {missing[0]}; a profile needs {', '.join(COLLECTIVES)}")
@@ -100,36 +105,31 @@ def read_timings(path: str | os.PathLike[str]) -> pd.DataFrame:
 
 
 def calibration_configs(ranks: int = 2, hosts: Sequence[str] | None = None) -> Iterator[Config]:
-    """Small models that weigh the kinds of work differently: wide or deep, many tokens or few, long or short."""
-
-    def text(pairs: int, length: int) -> dict[str, Any]:
-        letters = np.random.default_rng(0).integers(ord("a"), ord("z"), (pairs * ranks, 3, length), np.uint8)
-        rows = [
-            dict(zip(("prompt", "chosen", "rejected"), map(bytes.decode, map(bytes, row)), strict=True))
-            for row in letters
-        ]
-        return {"data": rows, "max_seq_len": 4096}
-
-    def shape(hidden: int, layers: int, **more: int) -> dict[str, int]:
-        return {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers, **more}
-
-    experts = {"num_experts": 8 * ranks, "num_experts_per_tok": 3}
-    cases = [
-        ("tiny-dense", shape(512, 2), 2, 50),
-        ("tiny-dense", shape(384, 3), 1, 8),
-        ("tiny-dense", shape(64, 8), 1, 10),
-        ("tiny-dense", shape(160, 2), 1, 400),
-        ("tiny-dense", shape(96, 3), 16, 30),
-        ("tiny-moe", shape(192, 2, moe_intermediate_size=192, **experts), 4, 50),
-        ("tiny-moe", shape(96, 3, moe_intermediate_size=32, **experts), 8, 40),
-        ("tiny-moe", shape(64, 6, **experts), 1, 20),
+    """Small models that weigh the kinds of work differently: wide or deep, many tokens or few."""
+    cases: list[tuple[int, int, int, int, int, dict[str, Any]]] = [
+        # hidden, layers, an expert's width, pairs a rank, bytes of each text, other settings
+        (512, 2, 0, 2, 50, {}),
+        (384, 3, 0, 1, 8, {}),
+        (64, 8, 0, 1, 10, {}),
+        (160, 2, 0, 1, 400, {}),
+        (96, 3, 0, 16, 30, {}),
+        (192, 2, 192, 4, 50, {}),
+        (96, 3, 32, 8, 40, {}),
+        (64, 6, 64, 1, 20, {}),
+        (64, 1, 0, 6, 50, {"use_flash_attention": False}),
+        (160, 2, 0, 8, 30, {"fused": False, "use_flash_attention": True}),
     ]
-    for layout in ({}, {"ranks": ranks, "hosts": hosts}):
-        for model, overrides, pairs, length in cases:
-            yield Config(
-                model=model, model_overrides=overrides, pairs_per_step=pairs * layout.get("ranks", 1),  # type: ignore[operator]
-                max_steps=STEPS + 5, record_routing=model == "tiny-moe" or None, **text(pairs, length), **layout,
-            )  # fmt: skip
+    for count, (hidden, layers, width, pairs, length, more) in itertools.product((1, ranks), cases):
+        shape = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
+        if width:
+            shape |= {"moe_intermediate_size": width, "num_experts": 8 * ranks, "num_experts_per_tok": 3}
+        texts = np.random.default_rng(0).choice(list(string.ascii_letters), (pairs * count, 3, length))
+        rows = [dict(zip(("prompt", "chosen", "rejected"), map("".join, row), strict=True)) for row in texts]
+        yield Config(
+            model="tiny-moe" if width else "tiny-dense", model_overrides=shape,
+            record_routing=bool(width) or None, data=rows, max_seq_len=4096, pairs_per_step=len(rows),
+            max_steps=8, ranks=count, hosts=hosts if count > 1 else None, **more,
+        )  # fmt: skip
 
 
 def _train(config: Config) -> Run:
@@ -152,6 +152,11 @@ def time_collectives(config: Config) -> pd.DataFrame:
     return timings.assign(ranks=config.ranks)
 
 
+def step_seconds(run: Run) -> float:
+    """The first two steps warm up, and stop for the parity check."""
+    return float(run.steps["seconds"][2:].median())
+
+
 def _modelled(hardware: Hardware, run: Run) -> Step:
     scenario = Scenario(hardware, routing=run if "routing" in run.arrays else "uniform")
     return list(scenario.steps(scenario.resolve(Config(**run.given))))[-1]
@@ -164,14 +169,14 @@ def fit_runs(name: str, runs: Sequence[Run], timings: pd.DataFrame) -> Hardware:
     measured = f"measured on {here['processor']}, {here['cores']} cores, {here['date'][:10]}"
     hardware = Hardware(
         name=name, device="cpu", devices_per_node=1, memory_bytes=here["memory_bytes"] * hosts // ranks,
-        idle_bytes=0, activation_factor=1, overlap=0, jitter=0, collectives=fit_collectives(timings), networks={},
-        rates={"1": Rates(**dict.fromkeys(Rates.model_fields))},
+        idle_bytes=0, activation_factor=1, overlap=0, jitter=0, networks={},
+        collectives=fit_collectives(timings), rates={"1": Rates(**dict.fromkeys(Rates.model_fields))},
         sources={
-            "rates, jitter, idle_bytes, activation_factor": f"fitted to {len(runs)} short training runs, {measured}",
+            "rates, jitter, idle_bytes, activation_factor": f"fitted to {len(runs)} runs, {measured}",
             "collectives": f"fitted to timings on {ranks} ranks of {hosts} host(s), {measured}",
             "memory_bytes": "one rank's share of this machine's memory",
-            "devices_per_node, networks": "assumed: any two ranks talk as the measured ones did, or over the Config's link",
-            "overlap": "assumed: the cores that compute also move the bytes, so only an emulated link can be hidden",
+            "devices_per_node, networks": "assumed: any two ranks talk as the measured ones did",
+            "overlap": "assumed: the cores that compute also move the bytes, so none can be hidden",
         },
     )  # fmt: skip
     steps, rates = [_modelled(hardware, run) for run in runs], {}
@@ -193,17 +198,14 @@ def fit_runs(name: str, runs: Sequence[Run], timings: pd.DataFrame) -> Hardware:
     hardware = hardware.model_copy(
         update={"rates": rates, "idle_bytes": round(idle), "activation_factor": _rounded(factor)}
     )
-    slower = [
-        run.steps["seconds"][2:].median() / _modelled(hardware, run).seconds
-        for run in runs
-        if run.config["ranks"] > 1
-    ]
+    slower = [step_seconds(run) / _modelled(hardware, run).seconds for run in runs if run.config["ranks"] > 1]
     return hardware.model_copy(update={"jitter": _rounded(max(float(np.median(slower)) - 1, 0))})
 
 
 def calibrate(
     table: str | os.PathLike[str] | None = None, *, name: str | None = None, like: HardwareLike | None = None,
-    ranks: int | None = None, hosts: Sequence[str] | None = None, say: Callable[[str], object] = lambda _: None,
+    ranks: int | None = None, hosts: Sequence[str] | None = None,
+    say: Callable[[str], object] = lambda _: None,
 ) -> Hardware:  # fmt: skip
     """Makes a profile, and saves it under `name` for `forecast(hardware=name)`.
 
@@ -226,11 +228,13 @@ def calibrate(
         ranks = max(2, len(hosts or ())) if ranks is None else ranks
         if ranks < 2:
             raise refuse("ranks", ranks, "collectives need at least 2")
-        configs, runs = list(calibration_configs(ranks, hosts)), []
+        configs = list(calibration_configs(ranks, hosts))
         make_plan(configs[-1])  # what cannot run is refused before anything does
-        for config in configs:
-            say(f"Run {len(runs) + 1} of {len(configs)}")
+        runs: list[Run] = []
+        for config in configs * ROUNDS:
+            say(f"Run {len(runs) + 1} of {len(configs) * ROUNDS}")
             runs.append(_train(config))
-        hardware = fit_runs(name, runs, time_collectives(configs[-1]))
+        fastest = [min(runs[n :: len(configs)], key=step_seconds) for n in range(len(configs))]
+        hardware = fit_runs(name, fastest, time_collectives(configs[-1]))
     hardware.save()
     return hardware

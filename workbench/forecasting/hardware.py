@@ -27,6 +27,8 @@ class Rates(_Data):
     matrix_flops: PositiveFloat | None
     attention_flops: PositiveFloat | None
     activation_bytes: PositiveFloat | None
+    unfused_bytes: PositiveFloat | None  # in and out of a kernel that is several plain operators
+    unfused_scores: PositiveFloat | None  # through plain attention's mask and softmax
     weight_bytes: PositiveFloat | None
     updated_parameters: PositiveFloat | None
     operators: PositiveFloat | None

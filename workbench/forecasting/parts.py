@@ -21,9 +21,7 @@ from workbench.model.architecture import Architecture
 from workbench.parallel.grid import Axis
 from workbench.rules import grid_of
 
-MATRIX, ATTENTION, ACTIVATIONS, WEIGHTS, UPDATES, OPERATORS = range(len(Rates.model_fields))
-UNFUSED = 3
-"""A plain kernel is taken as this many operators, each of which streams the data."""
+MATRIX, ATTENTION, ACTIVATIONS, UNFUSED, SCORES, WEIGHTS, UPDATES, OPERATORS = range(len(Rates.model_fields))
 
 Bucket = tuple[Axis, bool, bool]
 """As in `training.parameters`: the group that reduces it, whether tensor ranks differ, matrices or not."""
@@ -35,7 +33,7 @@ class Part:
 
     layers: list[int]
     count: Array  # how many of them each rank holds
-    work: Array  # [forward or backward, dense or experts, kind of work, ranks]
+    work: Array  # [forward, backward or reference; dense or experts; kind of work; ranks]
     calls: tuple[list[Call], list[Call]]  # forward, backward
     trained: dict[Bucket, Any]  # elements
     frozen: Any = 0
@@ -80,13 +78,13 @@ class Walk:
         return traffic.group_of(self.grid, self.c.ranks_per_node or 1, axis)
 
     def _begin(self, count: Array, layers: list[int] | None = None) -> None:
-        work = np.zeros((2, 2, OPERATORS + 1, self.c.ranks))
+        work = np.zeros((3, 2, OPERATORS + 1, self.c.ranks))
         self.part = Part(layers or [-1], count * 1, work, ([], []), collections.defaultdict(int))
         self.parts.append(self.part)
 
     def _do(self, kind: int, amount: Any, backward: float, experts: bool = False) -> None:
         """Backward does `backward` times as much."""
-        self.part.work[0, int(experts), kind] += amount
+        self.part.work[::2, int(experts), kind] += amount
         self.part.work[1, int(experts), kind] += amount * backward
 
     def _share(self, size: int) -> Any:
@@ -97,7 +95,7 @@ class Walk:
         self, size: Any, *, split: bool = False, summed: bool = False, matrix: bool = True,
         adapter: bool = False, over: Axis = "data",
     ) -> None:  # fmt: skip
-        """It is `split` over the tensor group, or whole and `summed` over it, or simply the same on all its ranks."""
+        """`split` over the tensor group, or whole and `summed` over it, or the same on all its ranks."""
         if self.c.lora and not adapter:
             self.part.frozen += size
         else:
@@ -106,8 +104,7 @@ class Walk:
 
     def _stream(self, elements: Any, fused: Any, kept: Any = 0, experts: bool = False) -> None:
         """A kernel that reads and writes so many elements, and keeps some."""
-        passes = 1 if fused else UNFUSED
-        self._do(ACTIVATIONS, elements * (self.item * passes), 1.5, experts)
+        self._do(ACTIVATIONS if fused else UNFUSED, elements * self.item, 1.5, experts)
         self._do(OPERATORS, self.calls * (1 if fused else 2), 1, experts)
         self.part.kept += kept * self.item * (1 if fused else 2)
 
@@ -133,9 +130,12 @@ class Walk:
             if c.lora and name in c.lora_target_modules:
                 for size, own in ((inner, axis == 1), (width, axis == 0)):
                     self._weight(size * c.lora_rank, split=own, summed=not own, adapter=True)
+                reference = self.part.work[2].copy()  # which runs with the adapters off
                 self._product(rows, inner, c.lora_rank, True)
                 self._product(rows, c.lora_rank, width, True)
-                self._stream(3 * rows * width, True)
+                self._do(ACTIVATIONS, 3 * rows * width * self.item, 0)  # a sum's gradient passes straight on
+                self._do(OPERATORS, self.calls, 0)
+                self.part.work[2] = reference
 
     def _cross(self, forward: str | None, backward: str | None, rows: Any = None) -> None:
         """Over the tensor group."""
@@ -200,11 +200,14 @@ class Walk:
             self._weight(bias // self.grid.tensor, split=True, matrix=False)
         scores = self.total(self.batches.attended if c.use_flash_attention else self.batches.scores)
         scores = scores * (model.heads / self.grid.tensor)
-        self._do(ATTENTION, 4 * model.head_width * scores, 2.5)
         qkv = rows * ((q + 2 * kv) // self.grid.tensor)
         self._stream(2 * qkv, True, qkv)
-        if not c.use_flash_attention:
-            self._stream(2 * scores, False, scores)
+        if c.use_flash_attention:
+            self._do(ATTENTION, 4 * model.head_width * scores, 2.5)
+        else:
+            self._do(MATRIX, 4 * model.head_width * scores, 2)
+            self._do(SCORES, scores, 0.5)  # backward has no mask and no exponential
+            self._stream(2 * qkv, False, scores)
         self._linear(rows, q, {"o_proj": model.hidden}, 1)
 
     def _mlp(self, rows: Array, width: int, split: bool) -> None:

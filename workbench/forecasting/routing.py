@@ -39,7 +39,7 @@ def reach(experts: int, top_k: int, held: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _popularity(experts: int, top_k: int, skew: float) -> Array:
-    """Each expert's share of the tokens: a power law, steep enough that the first has `skew` times the mean."""
+    """Each expert's share of the tokens: a power law in which the first has `skew` times the mean."""
     low, high, places = 0.0, 16.0, np.arange(1.0, experts + 1)
     for _ in range(40):
         power = (low + high) / 2
@@ -51,7 +51,7 @@ def _popularity(experts: int, top_k: int, skew: float) -> Array:
 def _expected(real: Array, popularity: Array, reached: Array) -> Load:
     ranks, top = len(reached), min(popularity.max(), 1.0)
     # Chance alone makes one of the equally popular experts the busiest: take the median of their maximum.
-    luck = statistics.NormalDist().inv_cdf(0.5 ** (1 / ranks / np.sum(popularity > 0.95 * top)))
+    luck = statistics.NormalDist().inv_cdf(0.5 ** (1 / ranks / int(np.sum(popularity > 0.95 * top))))
     busiest = np.minimum(np.ceil(real * top + luck * np.sqrt(real * top * (1 - top))), real)
     tokens = real.sum(axis=1, keepdims=True)
     return Load(tokens * popularity.reshape(ranks, -1).sum(axis=1), tokens * reached, busiest)
@@ -134,6 +134,6 @@ def routing_for(given: RoutingLike, model: Architecture) -> Skewed | Recorded:
         return Recorded(given, model) if model.experts else Skewed(1, model)
     skew = {"uniform": 1.0, "skewed": SKEWED}.get(given) if isinstance(given, str) else given
     if not isinstance(skew, int | float) or not 1 <= skew < np.inf:
-        forms = "uniform, skewed, the busiest expert's load over the mean (1 or more), or a run with record_routing"
+        forms = "uniform, skewed, the busiest expert's load over the mean (1 or more), or a recorded run"
         raise refuse("routing", given, f"give {forms}")
     return Skewed(skew, model)

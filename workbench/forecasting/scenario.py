@@ -146,8 +146,8 @@ class Scenario:
             if "dtype" not in resolved.given.model_fields_set:
                 yield "dtype is float32, the default. GPUs are usually trained with dtype='bfloat16'."
         elif str(c.threads) not in hardware.rates:
-            yield f"{hardware.name} was measured with {' and '.join(hardware.rates)} threads a rank, not {c.threads}."
+            yield f"The profile is of {' and '.join(hardware.rates)} threads a rank, not {c.threads}."
         if c.pairs_per_step < groups:
-            yield f"{groups - c.pairs_per_step} of {groups} data-parallel groups have no pair; raise pairs_per_step."
+            yield f"pairs_per_step is {c.pairs_per_step}, so some of the {groups} data ranks have no pair."
         if any(isinstance(getattr(c, toggle), str) for toggle in KERNELS):
             yield "A registered kernel is forecast as the fused one that it replaces."

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.config import Config
-from workbench.errors import ImpossibleError, impossible, refuse
+from workbench.errors import ConfigError, ImpossibleError, impossible, refuse
 from workbench.forecasting.hardware import UNCHECKED, HardwareLike
 from workbench.forecasting.routing import RoutingLike
 from workbench.forecasting.runs import modelled
@@ -40,7 +40,7 @@ class Layout:
         return f"{self.config!r}\n{self.reason}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{escape(self.reason)}</p><pre style='white-space: pre-wrap'>{escape(repr(self.config))}</pre>"
+        return f"<p>{escape(self.reason)}</p><p><code>{escape(repr(self.config))}</code></p>"
 
 
 class _Trial(NamedTuple):
@@ -53,7 +53,7 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 class _Search:
-    """Finds the fewest micro-batches that fit each grid, then improves the best grids one option at a time."""
+    """Finds the fewest micro-batches that fit each grid, then improves the best one option at a time."""
 
     def __init__(self, base: Config, scenario: Scenario) -> None:
         self.base, self.scenario, self.model = base, scenario, architecture_of(base)
@@ -73,13 +73,15 @@ class _Search:
         )
         free = self._free({name: values for name, values in zip(GRID, degrees, strict=True) if values})
         for values in itertools.product(*free.values()):
+            grid = dict(zip(free, values, strict=True))
             try:
-                self.resolved[values] = self.scenario.resolve(
-                    self.base.replace(**(grid := dict(zip(free, values, strict=True))))
-                )
-                yield grid
-            except ImpossibleError as error:
+                resolved = self.scenario.resolve(self.base.replace(**grid))
+                refuse_unread([resolved])
+            except ConfigError as error:
                 refusal = refusal or error
+                continue
+            self.resolved[values] = resolved
+            yield grid
         if refusal and not self.resolved:
             raise refusal
 
@@ -148,15 +150,12 @@ def best_layout(
 ) -> Layout:  # fmt: skip
     """The fastest forecast that fits in memory, over the parallel settings that `base` leaves open.
 
-    The mathematics stays the same, so the step is always `base.pairs_per_step` pairs.
+    `devices` replaces `base.ranks`. The mathematics stays the same, so a step is always
+    `base.pairs_per_step` pairs.
     """
     scenario = Scenario(hardware, lengths, routing)
     if not isinstance(base, Config):
         raise refuse("base", base, "expected a Config")
-    if "ranks" in base.model_fields_set and base.ranks != devices:
-        raise refuse("ranks", base.ranks, f"is not the {devices} devices to search over; leave it out")
-    if base.device != scenario.hardware.device and "device" in base.model_fields_set:
-        scenario.resolve(base)  # which says what is wrong
     search = _Search(base.replace(ranks=devices), scenario)
     guesses = sorted(map(search.first_guess, search.grids()), key=search.trial)
     best, *others = sorted(map(search.improve, guesses[:REFINED]), key=search.trial)
@@ -174,10 +173,10 @@ def best_layout(
             (best | {"dispatch": name} for name in dispatchers), key=search.trial
         )
     plans = [scenario.resolve(search.config(settings)) for settings in (best, *rivals.values())]
-    refuse_unread(plans[:1])
     study = Study([modelled(scenario, resolved) for resolved in plans])
     too_large = sum(trial.excess > 0 for trial in search.trials.values())
-    opening = f"Of {len(search.trials)} layouts tried on {devices} × {scenario.hardware.name}, {too_large} do not fit."
+    where = f"{devices} × {scenario.hardware.name}"
+    opening = f"Of {len(search.trials)} layouts tried on {where}, {too_large} do not fit."
     return Layout(plans[0].given, " ".join([opening, *_reasons(study, best, rivals)]), study)
 
 

@@ -23,9 +23,13 @@ _QWEN3 = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8}
 SHAPES = {
     "Llama-3-8B": _shape("llama", 128256, 4096, 14336, 32, 32, 8),
     "Qwen2-7B": _shape("qwen2", 152064, 3584, 18944, 28, 28, 4),
-    "Mixtral-8x7B": _shape("mixtral", 32000, 4096, 14336, 32, 32, 8, num_local_experts=8, num_experts_per_tok=2),
+    "Mixtral-8x7B": _shape(
+        "mixtral", 32000, 4096, 14336, 32, 32, 8, num_local_experts=8, num_experts_per_tok=2
+    ),
     "Qwen3-30B-A3B": _shape("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, moe_intermediate_size=768, **_QWEN3),
-    "Qwen3-235B-A22B": _shape("qwen3_moe", 151936, 4096, 12288, 94, 64, 4, moe_intermediate_size=1536, **_QWEN3),
+    "Qwen3-235B-A22B": _shape(
+        "qwen3_moe", 151936, 4096, 12288, 94, 64, 4, moe_intermediate_size=1536, **_QWEN3
+    ),
     # In the keys of qwen2_moe, which costs the same: its two shared experts are one of twice the width.
     "ERNIE-4.5-21B-A3B": _shape(
         "qwen2_moe", 103424, 2560, 12288, 28, 20, 4,

@@ -1,24 +1,27 @@
 """Puts the parts together as `training.trainer` does, into one step's transfers, time and memory."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from workbench import registry
 from workbench.data.batches import Array
 from workbench.forecasting.hardware import Hardware
-from workbench.forecasting.parts import OPERATORS, UNFUSED, UPDATES, WEIGHTS, Part, Walk
+from workbench.forecasting.parts import OPERATORS, UPDATES, WEIGHTS, Part, Walk
 from workbench.forecasting.traffic import Call, reductions
 from workbench.results.run import PURPOSES
 from workbench.rules import needs_reference
 
-_PHASE = {"reference": "reference", "other": "forward", "forward": "forward", "recompute": "backward", "backward": "backward"}  # fmt: skip
+_PHASE = {"other": "forward", "recompute": "backward"}
+"""Of the passes that are not a phase themselves."""
 
 
-class Booked(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Booked:
     """A call in one pass, in each of a part's layers. Seconds are for one layer."""
 
     call: Call
@@ -52,8 +55,9 @@ class Step:
             self._run(part)
         self._update()
 
-        passes = self._slowest(sum(self._elapsed[name] for name in ("reference", "forward", "backward")))
-        fill = self._slowest((self._elapsed["forward"] + self._elapsed["backward"]) / self._micro_batches)
+        training = self._elapsed["forward"] + self._elapsed["backward"]
+        passes = self._slowest(self._elapsed["reference"] + training)
+        fill = self._slowest(training / self._micro_batches)
         self.bubble = float(fill.sum() - fill[passes.argmax()])
         busy = passes.max() + self.bubble + self._elapsed["optimizer"].max()
         self.seconds = float(busy * (1 + hardware.jitter * (c.ranks > 1)))
@@ -84,16 +88,13 @@ class Step:
 
     def _run(self, part: Part) -> None:
         c, walk, inside = self.c, self.walk, part.layers != [-1]
-        forward = ["reference"] * self._reference + ["other"] * self._coupled + ["forward"]
-        balance = []
+        forward = ["other"] * self._coupled + ["forward"] + ["recompute"] * (c.recompute and inside)
+        both, balance = [self._timed(calls) for calls in part.calls], []
         if c.router_aux_loss_coef and part.layers[0] in walk.model.moe_layers:
             size = walk.total(8 * (walk.batches.pairs + 1) * walk.model.experts // walk.grid.tensor)
             balance = self._timed([Call("routing", "all_reduce", walk.group("tensor"), size, walk.calls)])
-        for direction, names in enumerate([forward + ["recompute"] * (c.recompute and inside), ["backward"]]):
-            compute, timed = (
-                self._in_step(self._prices @ part.work[direction]),
-                self._timed(part.calls[direction]),
-            )
+        for direction, names in enumerate([forward, ["backward"], ["reference"] * self._reference]):
+            compute, timed = self._in_step(self._prices @ part.work[direction]), both[direction % 2]
             work, hidden, share = part.count * part.work[direction].sum(axis=0), 0.0, 0.0
             if (
                 c.dual_batch_overlap and timed
@@ -103,10 +104,11 @@ class Step:
                 share = hidden / np.maximum(hideable, 1e-30)
             seconds = part.count * compute.sum(axis=0)
             for name in names:
+                phase = _PHASE.get(name, name)
                 extra = balance if name in ("forward", "recompute") else []
-                self.work[_PHASE[name]] += work
-                self._elapsed[_PHASE[name]] += seconds + self._book(timed + extra, name, part, share)
-                if _PHASE[name] == "backward" and inside:
+                self.work[phase] += work
+                self._elapsed[phase] += seconds + self._book(timed + extra, name, part, share)
+                if phase == "backward" and inside:
                     self._idle_link += seconds - part.count * hidden
 
     def _buckets(self) -> Iterator[tuple[Part | None, Any, Array]]:
@@ -132,7 +134,7 @@ class Step:
             work[OPERATORS] += count
             timed += [(part, row) for row in self._timed(list(reductions(group, elements, sharded)))]
         self._moments = 8 * work[UPDATES]
-        work[UPDATES] *= 1 if c.use_fused_adamw else UNFUSED
+        work[UPDATES] *= 1 if c.use_fused_adamw else 3  # the plain one takes several passes
         if (
             walk.item < 4
         ):  # narrow gradients are widened after each micro-batch, and weights narrowed at the end

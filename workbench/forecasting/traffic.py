@@ -1,4 +1,4 @@
-"""The transfers of a step, by the ledger's rules, and how long each takes. Arrays have a row for each rank."""
+"""The transfers of a step, by the ledger's rules, and how long each takes. Arrays are by rank."""
 
 import dataclasses
 import functools
@@ -64,7 +64,7 @@ class Splits:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """Like transfers, `calls` of them. Over them all, each peer gets `size` bytes, or that for each of its rows."""
+    """Like transfers. Over all `calls`, a peer gets `size` bytes, or that for each of its rows."""
 
     purpose: str
     op: str
@@ -205,7 +205,7 @@ DISPATCHERS: dict[str, Callable[[_Exchange], Dispatch]] = {
 
 
 def dispatch(c: Config, model: Architecture, group: Group, own: Array, real: Array, load: Load) -> Dispatch:
-    """`own` is the tokens that each rank of a stage routes in each batch, and `real` those that are no padding."""
+    """`own` is the tokens that a stage's ranks route in each batch; `real` leaves out padding."""
     return DISPATCHERS[c.dispatch](_Exchange(c, model, group, own, real, load))
 
 

@@ -30,9 +30,10 @@ def _table(rows: list[dict[str, Any]], base: Config, scenario: Scenario) -> pd.D
 
 def crossover(
     base: Config, *, hardware: HardwareLike = "h100", ranks: Iterable[int] | None = None,
-    top_k: Iterable[int] | None = None, lengths: Sequence[int] | None = None, routing: RoutingLike = "uniform",
+    top_k: Iterable[int] | None = None, lengths: Sequence[int] | None = None,
+    routing: RoutingLike = "uniform",
 ) -> canvas.Figure:  # fmt: skip
-    """Ranks × top-k, coloured by the dispatcher with the shortest step. Each rank keeps base's share of pairs."""
+    """Ranks × top-k, coloured by the fastest dispatcher. Each rank keeps base's share of pairs."""
     scenario = Scenario(hardware, lengths, routing)
     table = _table(crossover_rows(base, scenario, ranks, top_k), base, scenario)
     columns, rows = sorted(set(table["ranks"])), sorted(set(table["top_k"]))
@@ -82,7 +83,7 @@ def scaling(
         axes.set(xlabel="ranks", ylabel="tokens a second for each rank", ylim=(0, None))
         axes.grid(True, axis="y")
         return sheet.titled(
-            f"How much of its speed does a rank keep as {base.model} spreads over more {scenario.hardware.name}?",
+            f"Does a rank keep its speed as {base.model} spreads over more {scenario.hardware.name}?",
             f"{base.pairs_per_step / base.ranks:g} pair(s) a step for each rank.",
             "Hollow points do not fit in memory." * (not table["fits"].all()),
             phrases.UNCHECKED,

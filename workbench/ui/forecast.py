@@ -1,5 +1,6 @@
 """Sliders over a forecast."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from html import escape
@@ -107,8 +108,9 @@ class Forecast(shell.Frame):
             "Scaling curve": ("This layout on more and fewer ranks", lambda: self._figure("scaling")),
         }
         buttons = [
-            shell.button(text, tip, lambda act=act: self._answer(act)) for text, (tip, act) in actions.items()
-        ]  # type: ignore[misc]
+            shell.button(text, tip, functools.partial(self._answer, act))
+            for text, (tip, act) in actions.items()
+        ]
         heading = f"<h3>Forecast</h3>{shell.soft(f'Every figure here is modelled. {UNCHECKED}')}"
         super().__init__(
             widgets.HTML(heading),
@@ -146,7 +148,9 @@ class Forecast(shell.Frame):
     def study(self) -> Study:
         """The forecast on show, as a study of one run."""
         config, setting = self.config, self._setting()
-        return forecast(config, **setting | ({} if architecture_of(config).experts else {"routing": None}))
+        if not architecture_of(config).experts:
+            del setting["routing"]
+        return forecast(config, **setting)
 
     def set(self, **values: Any) -> None:
         """Moves controls, and redraws before it returns. They have the Config's names, or hardware,
@@ -232,11 +236,13 @@ def _bar(title: str, parts: dict[str, float], kind: str, whole: float = 0) -> st
         for name, size in parts.items()
     )
     track = "display:flex;height:14px;background:var(--line)"
-    return f'<div style="margin-top:10px"><h4>{escape(title)}</h4><div style="{track}">{boxes}</div>{key or "nothing"}</div>'
+    heading = f'<h4 style="margin-top:10px">{escape(title)}</h4>'
+    return f'{heading}<div style="{track}">{boxes}</div>{key or "nothing"}'
 
 
 def _summary_html(step: Step) -> str:
     grid, peak, limit = step.walk.grid, step.peak_memory, step.hardware.memory_bytes
+    verdict = "fits" if step.fits else "does not fit"
     tiles = {
         "Step": amount(step.seconds, "seconds"),
         "Tokens a second": amount(step.walk.pairs.lengths.sum() / step.seconds, "count"),
@@ -244,7 +250,7 @@ def _summary_html(step: Step) -> str:
         "Hidden communication": amount(hidden, "seconds")
         if (hidden := step.phases["hidden"].mean())
         else "none",
-        f"Memory, of {amount(limit, 'bytes')}": f"{amount(peak.max(), 'bytes')}: {'fits' if step.fits else 'does not fit'}",
+        f"Memory, of {amount(limit, 'bytes')}": f"{amount(peak.max(), 'bytes')}: {verdict}",
         "Data × tensor × pipeline; expert": f"{grid.data} × {grid.tensor} × {grid.pipeline}; {grid.expert}",
     }
     sent = [{purpose: sides[side] / grid.ranks for purpose, sides in step.sent.items()} for side in (0, 1)]
