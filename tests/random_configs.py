@@ -22,11 +22,16 @@ CHOICES = {
     "seed": range(1000),
 }
 SOMETIMES = {
-    "model_overrides": [{"tie_word_embeddings": True, "vocab_size": 263}, {"num_experts_per_tok": 4, "norm_topk_prob": True}, {"num_experts_per_tok": 1}],
+    "model_overrides": [
+        {"tie_word_embeddings": True, "vocab_size": 263},
+        {"num_experts_per_tok": 4, "norm_topk_prob": True},
+        {"num_experts_per_tok": 1},
+    ],
     "tensor_parallel_degree": [2, 2, 4], "pipeline_parallel_degree": [2, 2, 3, 4], "expert_parallel_degree": [1, 2],
     "sequence_parallel": [True], "partial_send_recv": [False], "tensor_parallel_output": [False], "sharding": ["stage1"],
     "dispatch": list(registry.DISPATCHERS), "capacity_factor": [1.0, 2.0], "dual_batch_overlap": [True], "link": ["10GbE"],
-    "micro_batches": [2, 3], "share_prompt": [False], "packing": [False], "recompute": [True], "precompute_reference": [True],
+    "micro_batches": [2, 3], "share_prompt": [False], "packing": [False], "recompute": [True],
+    "precompute_reference": [True],
     "lora": [True], "hidden_dropout": [0.1], "weight_decay": [0.1], "max_grad_norm": [0.0], "max_seq_len": [48],
     "label_smoothing": [0.1], "sft_loss_ratio": [0.5], "ld_alpha": [0.5], "router_aux_loss_coef": [0.1],
     "f_divergence_type": ["forward_kl", "js_divergence", "alpha_divergence"], "ref_model_update_steps": [1],
@@ -69,5 +74,6 @@ if __name__ == "__main__":
     for name, errors in noise.items():
         errors.sort()
         print(
-            f"{name}: median {errors[len(errors) // 2]:.1e}, 95% under {errors[len(errors) * 19 // 20]:.1e}, worst {errors[-1]:.1e}"
+            f"{name}: median {errors[len(errors) // 2]:.1e},",
+            f"95% under {errors[len(errors) * 19 // 20]:.1e}, worst {errors[-1]:.1e}",
         )

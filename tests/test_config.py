@@ -107,8 +107,10 @@ WANTED = wb.Config(
     output_dir="007",
     model_overrides={"rms_norm_eps": 1e-5},
 )
-YAML = "# mine\nLearning-Rate: 1e-6\nLoRA: yes\nseed: 010\nloss_type: OR\noutput_dir: 007\nmodel_overrides: {rms_norm_eps: 1e-5}\n"
-JSON = '// mine\n{\n\t"learning_rate": "1e-6", /* low */\n\t"lora": true, "seed": 10, "loss_type": "or",\n"output_dir": "007", "model_overrides.rms_norm_eps": 1e-5,\n}'
+YAML = "# mine\nLearning-Rate: 1e-6\nLoRA: yes\nseed: 010\nloss_type: OR\n"
+YAML += "output_dir: 007\nmodel_overrides: {rms_norm_eps: 1e-5}\n"
+JSON = '// mine\n{\n\t"learning_rate": "1e-6", /* low */\n\t"lora": true, "seed": 10, "loss_type": "or",\n'
+JSON += '"output_dir": "007", "model_overrides.rms_norm_eps": 1e-5,\n}'
 
 
 @pytest.mark.parametrize("text", [YAML, JSON, json.dumps(WANTED.given())])

@@ -94,3 +94,16 @@ def test_a_kept_tensor_can_be_used_on_both_sides_of_a_collective():
 
     wb.register("dispatcher", around)
     assert_one_rank_gradient(ranks=2, dispatch="around")
+
+
+def test_helpers_from_the_users_own_file_travel_too(cell, tmp_path, monkeypatch):
+    (tmp_path / "my_helpers.py").write_text("SHIFT = 3.0\ndef shifted(x):\n    return x + SHIFT\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    names = cell(
+        "import my_helpers\nfrom my_helpers import shifted\n"
+        "def f(s): return shifted(s.a)\ndef g(s): return my_helpers.shifted(s.a)"
+    )
+    wb.register("loss", names["f"])
+    assert finished(model="tiny-dense", loss_type="f", max_steps=1).steps["loss"][0] == pytest.approx(3)
+    with pytest.raises(wb.InputError, match="from my_helpers import"):
+        wb.register("loss", names["g"])

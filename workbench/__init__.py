@@ -31,9 +31,28 @@ _LAZY = {
 }
 
 __all__ = [
-    "Config", "ConfigError", "InputError", "Run", "RunError", "Study", "Workbench",
-    "ablate", "export", "gradients", "load", "load_config", "register", "run", "score", "shutdown",
-    "sweep_dispatch", "sweep_kernels", "write_launch_file", "best_layout", "calibrate", "forecast",
+    "Config",
+    "ConfigError",
+    "InputError",
+    "Run",
+    "RunError",
+    "Study",
+    "Workbench",
+    "ablate",
+    "best_layout",
+    "calibrate",
+    "export",
+    "forecast",
+    "gradients",
+    "load",
+    "load_config",
+    "register",
+    "run",
+    "score",
+    "shutdown",
+    "sweep_dispatch",
+    "sweep_kernels",
+    "write_launch_file",
 ]  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from workbench import registry
 from workbench.config import KERNELS, Config
 from workbench.data.batches import Array
-from workbench.errors import InputError, suggest
+from workbench.errors import InputError, refuse, suggest
 from workbench.results.run import Run
 from workbench.results.study import Study
 from workbench.runner.collector import Collector
@@ -74,7 +74,16 @@ def score(config: Config) -> "pd.DataFrame":
     """
     import pandas as pd
 
-    job = Job(make_plan(config.replace(trainer=None), trains=False).runs[0], each_pair_once=True)
+    if config.resume_from_checkpoint or config.trainer != "native":
+        field = "resume_from_checkpoint" if config.resume_from_checkpoint else "trainer"
+        raise refuse(
+            field,
+            getattr(config, field),
+            "scoring runs `model` as it is; export trained weights to score them",
+        )
+    job = Job(
+        make_plan(config.replace(eval_data=None, eval_steps=None), trains=False).runs[0], each_pair_once=True
+    )
     collector = Collector(job)
     execute(job, job.message("score"), collector)
     sums = collector.preferences.responses(job.schedule.order, collector.scores["policy"])
@@ -115,7 +124,7 @@ def register(
         return lambda function: register(kind, function, **options)  # type: ignore[arg-type]
     if not inspect.isfunction(function):
         raise InputError(f"register takes a function, got {function!r}")
-    if kind != "kernel" and replaces or kind != "loss" and (coupled or not reference):
+    if (kind != "kernel" and replaces) or (kind != "loss" and (coupled or not reference)):
         raise InputError("replaces= is for kernels, and reference= and coupled= are for losses")
     if kind == "kernel" and replaces not in KERNELS:
         raise InputError(f"a kernel needs replaces= to name its toggle. {suggest(str(replaces), KERNELS)}")

@@ -9,12 +9,24 @@ import ast
 import inspect
 import linecache
 import sys
+import sysconfig
 import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 from workbench.errors import InputError
+
+_INSTALLED = [Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")]
+
+
+def _is_users(module: str | None) -> bool:
+    """A cell, or a file of the user's own. Ranks cannot import those, and would not notice an edit."""
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    if module == "__main__" or not file or str(module).startswith("workbench"):
+        return module == "__main__"
+    return "site-packages" not in file and not any(map(Path(file).is_relative_to, _INSTALLED))
 
 
 def _functions(thing: Any) -> list[FunctionType]:
@@ -58,21 +70,27 @@ def _outside_names(node: ast.AST) -> list[str]:
 
 def source_of(function: Callable[..., Any]) -> str:
     parts: list[str] = []
-    seen = {getattr(function, "__name__", "")}
+    seen: dict[str, Any] = {function.__name__: function}
 
     def define(thing: Any) -> None:
         node, scope = _definition(thing), _scope(thing)
         for name in _outside_names(node):
             if name in scope and name not in seen:
-                seen.add(name)
+                seen[name] = scope[name]
                 bring(name, scope[name])
+            elif name in scope and scope[name] is not seen[name] and name != function.__name__:
+                raise InputError(f"{function.__name__} uses two different things named {name}; rename one")
         parts.append(ast.unparse(node))
 
     def bring(name: str, value: Any) -> None:
         home, own_name = getattr(value, "__module__", None), getattr(value, "__name__", None)
         if isinstance(value, ModuleType):
+            if _is_users(own_name):
+                raise InputError(
+                    f"ranks cannot import {own_name}; write `from {own_name} import ...` for its functions"
+                )
             parts.append(f"import {own_name} as {name}")
-        elif own_name and home in (function.__module__, "__main__"):
+        elif own_name and (home == function.__module__ or _is_users(home)):
             define(value)
             if own_name != name:
                 parts.append(f"{name} = {own_name}")

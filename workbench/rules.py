@@ -211,9 +211,9 @@ def _refusals(c: Config, model: Architecture) -> Iterator[tuple[str, str]]:
             "ref_model_update_steps",
             f"with {'lora' if c.lora else 'precompute_reference'} the reference is fixed",
         )
-    if c.lora and not model.shared_width and len(model.moe_layers) == model.layers:
-        if not {"q_proj", "k_proj", "v_proj", "o_proj"} & set(c.lora_target_modules):
-            yield "lora_target_modules", "routed experts get no adapters; name an attention projection"
+    only_routed_mlps = not model.shared_width and len(model.moe_layers) == model.layers
+    if c.lora and only_routed_mlps and {*c.lora_target_modules} <= {"gate_proj", "up_proj", "down_proj"}:
+        yield "lora_target_modules", "routed experts get no adapters; name an attention projection"
     if c.trainer == "paddlenlp":
         if gap := paddlenlp_gap(model):
             yield "model", f"{gap}; use trainer='native'"

@@ -50,7 +50,8 @@ def test_replay_counts_the_recorded_tokens():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"skew": 2}, "skew=2"), ({"ranks": 5}, "must divide"), ({"tokens": 0}, "tokens=0"), ({"routing": "even"}, "routing='even'"),
+        ({"skew": 2}, "skew=2"), ({"ranks": 5}, "must divide"), ({"tokens": 0}, "tokens=0"),
+        ({"routing": "even"}, "routing='even'"),
         ({"dispatch": "allgather", "capacity_factor": 1}, "none of these"), ({"dispatch": []}, "at least one"),
     ],
 )  # fmt: skip

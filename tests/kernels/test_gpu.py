@@ -13,13 +13,13 @@ import paddle
 import pytest
 from paddle.base import core
 
+from workbench.model.weights import Piece, Weight
 from workbench.parallel.communicator import Communicator
 from workbench.parallel.distributed import PaddleEngine, _Channel
 from workbench.parallel.grid import Grid
 from workbench.training import kernel_cases
 from workbench.training.kernel_timing import both_ways
 from workbench.training.parameters import make_buckets
-from workbench.model.weights import Piece, Weight
 from workbench_kernels import attention, gpu, head, moe_permute, rms_norm
 
 SHAPE = {"hidden": 24, "mlp": 10, "heads": 6, "kv_heads": 2, "vocab": 37}
@@ -135,8 +135,9 @@ def test_nccl_calls_match_the_process_groups_signatures():
     engine.native, engine.rank = True, 2
     engine._channels = dict.fromkeys([("group", group), ("pair", group), ("pair", group[::-1])], channel)
     for request in (
-        engine.all_to_all(group, x, out, [1, 3], [1, 1]), engine.reduce_scatter(group, x, out), engine.all_gather(group, x, out),
-        engine.all_reduce(group, x), engine.broadcast(group, x), engine.send(5, x), engine.receive(5, out),
+        engine.all_to_all(group, x, out, [1, 3], [1, 1]), engine.reduce_scatter(group, x, out),
+        engine.all_gather(group, x, out), engine.all_reduce(group, x), engine.broadcast(group, x),
+        engine.send(5, x), engine.receive(5, out),
     ):  # fmt: skip
         request.wait()
     assert len(calls) == 7 and not any(call["sync_op"] for call in calls.values())

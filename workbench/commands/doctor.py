@@ -52,7 +52,8 @@ def _attempt(name: str, fix: str, probe: Callable[[], str]) -> Check:
 
 def _rates() -> str:
     rates = machine_rates()
-    return f"{rates['flops'] / 1e9:.0f} GFLOP/s and {rates['bytes_per_second'] / 1e9:.1f} GB/s on {rates['threads']} thread(s), measured"
+    flops, bandwidth = rates["flops"] / 1e9, rates["bytes_per_second"] / 1e9
+    return f"{flops:.0f} GFLOP/s and {bandwidth:.1f} GB/s on {rates['threads']} thread(s), measured"
 
 
 def _checks(device: str) -> Iterator[Check]:

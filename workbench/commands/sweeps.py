@@ -78,5 +78,5 @@ def kernels(
     sweep = sweep_kernels(**axes, config=config_from(None, sets), rounds=rounds)
     _show(sweep, as_json, plot)
     note(
-        f"Measured here: {sweep.about['bytes_per_second'] / 1e9:.1f} GB/s of memory, {sweep.about['flops'] / 1e9:.0f} GFLOP/s"
+        f"Measured: {sweep.about['bytes_per_second'] / 1e9:.1f} GB/s of memory, {sweep.about['flops'] / 1e9:.0f} GFLOP/s"
     )

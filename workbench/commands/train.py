@@ -7,7 +7,17 @@ import typer
 
 import workbench as wb
 from workbench.commands.options import (
-    AsJson, ConfigFile, ReportFile, Sets, Varies, axes_from, check_output, config_from, note, print_json, print_table,
+    AsJson,
+    ConfigFile,
+    ReportFile,
+    Sets,
+    Varies,
+    axes_from,
+    check_output,
+    config_from,
+    note,
+    print_json,
+    print_table,
 )  # fmt: skip
 from workbench.runner import external
 from workbench.runner.plan import Design

@@ -179,7 +179,8 @@ class Run(pydantic.BaseModel):
         return hash(self.id)
 
     def __repr__(self) -> str:
-        return f"<Run {self.id}: {self.status}, {len(self.columns('steps')['step'])} steps{f', {self.error}' * bool(self.error)}>"
+        steps = len(self.columns("steps")["step"])
+        return f"<Run {self.id}: {self.status}, {steps} steps{f', {self.error}' * bool(self.error)}>"
 
     __str__ = __repr__
 

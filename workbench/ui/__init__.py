@@ -7,4 +7,4 @@ from workbench.ui.forecast import Forecast
 from workbench.ui.results import Results
 from workbench.ui.sweeps import DispatchSweep, KernelSweep
 
-__all__ = ["DispatchSweep", "KernelSweep", "Controls", "DataView", "Forecast", "Results", "Workbench"]
+__all__ = ["Controls", "DataView", "DispatchSweep", "Forecast", "KernelSweep", "Results", "Workbench"]
