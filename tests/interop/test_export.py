@@ -91,6 +91,14 @@ def test_loads_in_paddlenlp(runs, name, layout):
     )
 
 
+def test_paddlenlp_loads_the_tokenizer(runs):
+    from paddlenlp.transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(str(wb.export(runs["llama"], "out", layout="paddlenlp")))
+    assert tokenizer.encode("12 请", add_special_tokens=False)["input_ids"] == list("12 请".encode())
+    assert tokenizer.eos_token_id == load_tokenizer(None).eos_id
+
+
 @pytest.mark.skipif("PEERS_PYTHON" not in os.environ, reason="PEERS_PYTHON names no Python with transformers")
 def test_loads_in_transformers(runs):
     folders = [wb.export(runs[name], f"out{i}", **options) for i, (name, options) in enumerate(EXPORTS)]

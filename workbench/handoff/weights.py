@@ -187,8 +187,8 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, origin: Path | None, pa
         if origin and (origin / name).is_file():
             shutil.copyfile(origin / name, folder / name)
     settings = {key: value for key, value in tokenizer.settings.items() if key != "chat_template"}
-    if not paddlenlp:  # a family's own class may rebuild the tokenizer, and split text differently
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    # The generic class reads tokenizer.json as it is. A family's own may split text differently.
+    settings["tokenizer_class"] = "PretrainedTokenizerFast" if paddlenlp else "PreTrainedTokenizerFast"
     template = {"chat_template": tokenizer.template} if tokenizer.template else {}
     _write_json(folder / "tokenizer_config.json", settings | template)
 

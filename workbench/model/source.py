@@ -41,7 +41,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-_DESCRIPTION = ["*.json", "*.jinja"]
+_DESCRIPTION = ["*.json", "*.jinja", "merges.txt"]
 _WEIGHTS = ["model*.safetensors", ADAPTER_WEIGHTS]
 
 
