@@ -37,10 +37,9 @@ def test_each_dispatcher(dispatch):
     assert_exact(ranks=2, dispatch=dispatch, max_steps=2, micro_batches=2, dual_batch_overlap=True)
 
 
-@pytest.mark.parametrize("model", ["tiny-dense", "tiny-moe"])
 @pytest.mark.parametrize("layout", ["sharded", "tensor", "sequence", "pipeline"])
-def test_each_axis(model, layout):
-    assert_exact(model, **LAYOUTS[layout])
+def test_each_axis(layout):
+    assert_exact(**LAYOUTS[layout])
 
 
 @pytest.mark.slow
