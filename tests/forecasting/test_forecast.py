@@ -66,7 +66,7 @@ def test_dispatch_volumes_under_uniform_routing():
 
 
 def test_an_emulated_link_costs_its_bytes_and_overlap_hides_them():
-    base = wb.Config(ranks=2, dispatch="allgather", link="1Gbit/s", ranks_per_node=1)
+    base = wb.Config(ranks=2, dispatch="allgather", link="1Gbit/s")
     run = one(base)
     assert run.table("calls").query("rank == 0")[["exposed", "hidden"]].sum().sum() == pytest.approx(
         run.comm.query("rank == 0")["bytes_sent"].sum() / 125e6, rel=0.02
@@ -146,7 +146,7 @@ def test_a_config_file_and_data_need_no_weights(tmp_path):
         ({"device": "cpu"}, "is of a gpu"),
         ({"data": "builtin"}, "one of the two"),
         ({"max_seq_len": 100}, "more than max_seq_len"),
-        ({"ranks": 8, "link": "1GbE"}, "would be ignored"),
+        ({"ranks": 8, "ranks_per_node": 8, "link": "1GbE"}, "would be ignored"),
         ({"ranks": 1024}, "set it to 128"),
         ({"ranks": 2**20}, "at most"),
     ],

@@ -84,7 +84,7 @@ def forecast(
     else:
         print_table(study.table()[_SHOWN], index=True)
         print("", *([layout.reason, repr(layout.config)] if found else study.findings()), sep="\n")
-    for notice in dict.fromkeys([*study.notices, *(notice for run in study for notice in run.notices)]):
+    for notice in study.notices:
         note(notice)
     if report:
         note(f"Wrote {study.report(report)}")

@@ -47,7 +47,8 @@ def forecast(
     asked = routing not in (None, "uniform")
     if isinstance(base, Run):
         routing = base if routing is None and "routing" in base.arrays else routing
-        base = Config(**{k: v for k, v in base.given.items() if k not in ("hardware", "output_dir")})
+        left_out = {"hardware", "output_dir", *base.unused}
+        base = Config(**{name: value for name, value in base.given.items() if name not in left_out})
 
     runs, notices = [], []
     for profile in profiles:

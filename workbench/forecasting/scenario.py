@@ -88,7 +88,8 @@ class Scenario:
         )
         if given.ranks == 1:
             return dataclasses.replace(found, given=given)
-        per_host = found.config.ranks_per_node if given.hosts else hardware.devices_per_node
+        # With hosts or a link, a node is what it would be in a run.
+        per_host = found.config.ranks_per_node if given.hosts or given.link else hardware.devices_per_node
         nodes["ranks_per_node"] = per_node = given.ranks_per_node or min(per_host or 1, given.ranks)
         unused = {field: why for field, why in found.unused.items() if field not in nodes}
         if per_node == 1:
