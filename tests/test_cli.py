@@ -47,6 +47,12 @@ def test_ablate_and_report(workbench):
     assert "top-1" in Path("again.html").read_text()
 
 
+def test_a_base_may_need_its_axes_to_be_possible(workbench):
+    layout = ["--set", "tensor_parallel_degree=2", "--vary", "ranks=1,2", "--set", "rounds=0"]
+    study = json.loads(workbench("ablate", *QUICK, *layout, "--json")[0])
+    assert [run["config"]["ranks"] for run in study["runs"]] == [2] and "Not run" in study["notices"][0]
+
+
 def test_exit_statuses(workbench):
     assert workbench("run", "--set", "rnks=2", "--json", status=2) == (
         "",

@@ -43,6 +43,8 @@ from workbench.runner.plan import make_plan, variants
         ({"simpo_gamma": 1}, "the sigmoid loss does not read it"),
         ({"link": "1GbE"}, "there is one rank"),
         ({"trainer": "paddlenlp", "use_fused_rope": True}, "cannot apply"),
+        ({"model": "~models/x"}, "is not a preset"),
+        ({"ranks": 2, "pipeline_parallel_degree": 2, "sharding": "stage1"}, "no two ranks"),
         ({"rounds": 3}, "at least 5"),
         ({"data": "absent.jsonl"}, "absent.jsonl"),
         ({"output_dir": "/dev/null/x"}, "cannot write there"),
@@ -134,6 +136,11 @@ def test_bad_config_files(text, message, tmp_path):
     (tmp_path / "c").write_text(text)
     with pytest.raises(wb.InputError, match=message):
         wb.load_config("c")
+
+
+def test_an_emoji_survives_json(tmp_path):
+    (tmp_path / "c").write_text(json.dumps({"output_dir": "runs 🙂"}))
+    assert wb.load_config("c").output_dir == "runs 🙂"
 
 
 def test_command_line_values():

@@ -107,3 +107,25 @@ def test_helpers_from_the_users_own_file_travel_too(cell, tmp_path, monkeypatch)
     assert finished(model="tiny-dense", loss_type="f", max_steps=1).steps["loss"][0] == pytest.approx(3)
     with pytest.raises(wb.InputError, match="from my_helpers import"):
         wb.register("loss", names["g"])
+
+
+def test_a_loss_built_on_a_built_in_reads_its_settings_and_keeps_its_defaults():
+    def make(scale):
+        def scaled(s, scale=scale):
+            from workbench.training.losses import sigmoid
+
+            return scale * sigmoid(s)
+
+        return scaled
+
+    wb.register("loss", make(2))
+    wb.register("loss", make(1), name="other", reads=["sft_loss_ratio"])
+    settings = {"model": "tiny-dense", "max_steps": 1, "beta": 0.5, "sft_loss_ratio": 0.0}
+    own, built_in = (
+        finished(**settings, loss_type=name).steps["grad_norm"][0] for name in ("scaled", "sigmoid")
+    )
+    assert own == pytest.approx(2 * built_in)
+    with pytest.raises(wb.InputError, match="'simpo' is a built-in"):
+        wb.register("loss", make(1), name="SimPO")
+    with pytest.raises(wb.InputError, match="say what it is"):
+        wb.register(make(1))

@@ -46,9 +46,23 @@ def _carry_out(plan: Plan, progress: bool, **options: bool) -> Study:
         return Experiment(plan, listener=show, **options).run()
 
 
+def _one(config: Any) -> Config:
+    if not isinstance(config, Config):
+        raise InputError(f"expected one Config, got {type(config).__name__}; see wb.Config and wb.ablate")
+    return config
+
+
+def _untrained(config: Any) -> Config:
+    if path := _one(config).resume_from_checkpoint:
+        raise refuse(
+            "resume_from_checkpoint", path, "this runs `model` as it is; export the weights, and name them"
+        )
+    return config
+
+
 def run(config: Config | None = None, *, progress: bool = True) -> Run:
     """Trains one configuration, and saves the run. A failure is in the result's `status` and `error`."""
-    return _carry_out(make_plan(config or Config()), progress, ablation=False)[0]
+    return _carry_out(make_plan(Config() if config is None else _one(config)), progress, ablation=False)[0]
 
 
 def ablate(
@@ -60,6 +74,8 @@ def ablate(
     Axes are keywords, or items of `vary` (which can take `"model_overrides.num_experts_per_tok"`).
     Finished runs in the study's folder are not run again, unless `fresh`.
     """
+    if not isinstance(vary or {}, Mapping):
+        raise InputError(f"vary={vary!r}: axes are a mapping, such as {{'ranks': [1, 2]}}")
     if twice := (vary or {}).keys() & axes.keys():
         raise InputError(f"{min(twice)} is given as an axis twice")
     return _carry_out(
@@ -74,13 +90,8 @@ def score(config: Config) -> "pd.DataFrame":
     """
     import pandas as pd
 
-    if config.resume_from_checkpoint or config.trainer != "native":
-        field = "resume_from_checkpoint" if config.resume_from_checkpoint else "trainer"
-        raise refuse(
-            field,
-            getattr(config, field),
-            "scoring runs `model` as it is; export trained weights to score them",
-        )
+    if _untrained(config).trainer != "native":
+        raise refuse("trainer", config.trainer, "scoring always runs the native decoder. Leave it out")
     job = Job(
         make_plan(config.replace(eval_data=None, eval_steps=None), trains=False).runs[0], each_pair_once=True
     )
@@ -103,7 +114,9 @@ def score(config: Config) -> "pd.DataFrame":
 
 def gradients(config: Config) -> dict[str, Array]:
     """Every parameter's whole gradient at the first updating step, before clipping, by global name."""
-    short = config.replace(max_steps=min(config.warmup_steps, 1) + 1, num_train_epochs=None, save_steps=None)
+    short = _untrained(config).replace(
+        max_steps=min(config.warmup_steps, 1) + 1, num_train_epochs=None, save_steps=None
+    )
     job = Job(make_plan(short).runs[0])
     collector = Collector(job)
     execute(job, job.message("train", exact=True), collector)
@@ -120,6 +133,8 @@ def register(
     dispatcher reads; by default, those that its source mentions. See docs/extending.md.
     """
     options = {"name": name, "replaces": replaces, "reads": reads, "reference": reference, "coupled": coupled}
+    if not isinstance(kind, str):
+        raise InputError('say what it is: @wb.register("loss"), "dispatcher" or "kernel"')
     if function is None:
         return lambda function: register(kind, function, **options)  # type: ignore[arg-type]
     if not inspect.isfunction(function):

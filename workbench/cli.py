@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 
 import typer
 
@@ -17,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-COMMANDS = [
+COMMANDS: list[Callable[..., None]] = [
     train.run,
     train.ablate,
     train.score,

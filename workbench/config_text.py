@@ -4,7 +4,6 @@ import json
 import os
 import re
 import warnings
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -12,6 +11,7 @@ import yaml
 from workbench.config import Config
 from workbench.data.text import decode
 from workbench.errors import ConfigError
+from workbench.files import user_path
 
 LARGEST_FILE = 2**20
 DEEPEST = 16
@@ -66,7 +66,9 @@ def _convert(node: yaml.Node, key: str, origin: str, budget: list[int], depth: i
     if isinstance(node, yaml.SequenceNode):
         return [_convert(item, key, origin, budget, depth + 1) for item in node.value]
     if not isinstance(node, yaml.MappingNode):
-        return node.value if node.style else scalar(key, node.value)  # type: ignore[attr-defined]
+        # JSON writes an emoji as two escapes, which YAML leaves apart.
+        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return text if node.style else scalar(key, text)  # type: ignore[attr-defined]
     found: dict[str, Any] = {}
     for name_node, value in node.value:
         name = str(name_node.value) if key else key_name(str(name_node.value))
@@ -95,7 +97,7 @@ def _parse(text: str, origin: str, key: str = "") -> Any:
 
 def read_values(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             raw = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None

@@ -61,3 +61,8 @@ def unsealed_json(raw: bytes, version: int) -> dict[str, Any]:
     if values.get("format") != version:
         raise ValueError(f"it is not in format {version}; a later version may have written it")
     return values
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. `Path.expanduser` would raise for a name that merely begins with one."""
+    return Path(os.path.expanduser(path))

@@ -63,9 +63,27 @@ def _outside_names(node: ast.AST) -> list[str]:
     bound = {n.arg for n in nodes if isinstance(n, ast.arg)}
     bound |= {(n.asname or n.name).split(".")[0] for n in nodes if isinstance(n, ast.alias)}
     bound |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    defaults = [d for n in nodes if isinstance(n, ast.arguments) for d in (*n.defaults, *n.kw_defaults) if d]
-    read_early = {n.id for default in defaults for n in ast.walk(default) if isinstance(n, ast.Name)}
-    return sorted({n.id for n in nodes if isinstance(n, ast.Name)} - bound | read_early)
+    return sorted({n.id for n in nodes if isinstance(n, ast.Name)} - bound)
+
+
+def _name_defaults(thing: Any, node: ast.FunctionDef | ast.ClassDef) -> dict[str, Any]:
+    """Default arguments were evaluated in a scope that may be gone, so their values are sent, under new names."""
+    values: dict[str, Any] = {}
+
+    def named(value: Any) -> ast.expr:
+        name = f"_{node.name}_default_{len(values)}"
+        values[name] = value
+        return ast.Name(name, ast.Load())
+
+    functions = {function.__name__: function for function in _functions(thing)}
+    for part in node.body if isinstance(node, ast.ClassDef) else [node]:
+        if isinstance(part, ast.FunctionDef) and (function := functions.get(part.name)):
+            keywords = function.__kwdefaults__ or {}
+            part.args.defaults = [named(value) for value in function.__defaults__ or ()]
+            part.args.kw_defaults = [
+                named(keywords[a.arg]) if a.arg in keywords else None for a in part.args.kwonlyargs
+            ]
+    return values
 
 
 def source_of(function: Callable[..., Any]) -> str:
@@ -73,7 +91,8 @@ def source_of(function: Callable[..., Any]) -> str:
     seen: dict[str, Any] = {function.__name__: function}
 
     def define(thing: Any) -> None:
-        node, scope = _definition(thing), _scope(thing)
+        node = _definition(thing)
+        scope = _scope(thing) | _name_defaults(thing, node)
         for name in _outside_names(node):
             if name in scope and name not in seen:
                 seen[name] = scope[name]

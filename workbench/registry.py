@@ -93,7 +93,6 @@ _IMPLIES = {
     "margin": "f_divergence_type",
     "margin_per_token": "f_divergence_type",
     "smoothed": "label_smoothing",
-    "alltoall_padded": "capacity_factor",
 }
 
 
@@ -102,12 +101,16 @@ def add(
 ) -> None:
     if kind not in TABLES:
         raise InputError(f"cannot register a {kind!r}. {suggest(str(kind), TABLES)}")
-    if name in TABLES[kind] and TABLES[kind][name].source is None:
-        raise InputError(f"{name!r} is a built-in {kind}; register yours with another name=")
+    for taken, entry in TABLES[kind].items():  # settings are read in any case
+        if taken.lower() == name.lower() and (entry.source is None or taken != name):
+            built_in = "built-in " * (entry.source is None)
+            raise InputError(f"{taken!r} is a {built_in}{kind} already; register yours with another name=")
     source = source_of(function)
     if reads is None:
         words = set(re.findall(r"\w+", source))
         words |= {field for word, field in _IMPLIES.items() if word in words}
+        called = [entry for entry in TABLES[kind].values() if entry.target.split(":")[-1] in words]
+        words |= {field for entry in called for field in entry.reads if "workbench" in words}
         reads = {field for entry in TABLES[kind].values() for field in entry.reads if field in words}
         reads |= {"ld_alpha"} if kind == "loss" else set()  # applied before any loss sees the scores
     TABLES[kind][name] = Entry(function.__name__, tuple(sorted(reads)), source=source, **flags)

@@ -87,7 +87,7 @@ def needs_reference(c: Config) -> bool:
 
 def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str]]:
     read = {field for name in c.losses for field in registry.LOSSES[name].reads}
-    optional = {field for entry in registry.LOSSES.values() for field in entry.reads}
+    optional = {field for entry in registry.LOSSES.values() if not entry.source for field in entry.reads}
     yield sorted(optional - read), f"the {' + '.join(c.losses)} loss does not read it"
     if "f_divergence_type" not in read or c.f_divergence_type != "alpha_divergence":
         yield ["f_alpha_divergence_coef"], "only f_divergence_type='alpha_divergence' reads it"
@@ -123,6 +123,8 @@ def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str
             ["link", "intra_node_link", "ranks_per_node", "sharding", "backend", "hosts"],
             "there is one rank",
         )
+    if c.ranks == c.pipeline_parallel_degree and not model.tied:
+        yield ["sharding"], "no two ranks hold the same weights"
     if (c.ranks_per_node or 1) == 1:
         yield ["intra_node_link"], "ranks_per_node is 1"
     elif c.ranks_per_node == c.ranks:

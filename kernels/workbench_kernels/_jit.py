@@ -44,7 +44,7 @@ def inlined(function: Callable[..., Any]) -> Any:
 @inlined
 def share(size: int, part: int, parts: int) -> tuple[int, int]:
     """The bounds of one of `parts` nearly equal runs of `size` items."""
-    index = np.int64(part)  # a prange index is unsigned, which would turn the bounds into floats
+    index: Any = np.int64(part)  # a prange index is unsigned, which would turn the bounds into floats
     return size * index // parts, size * (index + 1) // parts
 
 

@@ -131,3 +131,24 @@ def test_killing_a_rank_never_loses_the_last_checkpoint(kills):
         assert reached >= run.steps["step"].iloc[-1] - 1
         in_a_save += any(saved(run, 0).parent.glob(".step-*"))
     assert in_a_save or kills < 20
+
+
+def test_a_second_epoch_follows_a_short_last_step_even_if_an_old_checkpoint_is_damaged():
+    settings = {"model": "tiny-dense", "data": DATA, "max_steps": None, "save_steps": 1}
+    first = finished(**settings, num_train_epochs=1, output_dir="out")
+    (saved(first, 1) / "checkpoint.json").write_text("")
+    second = finished(**settings, num_train_epochs=2, resume_from_checkpoint="out")
+    assert second.steps["step"].tolist() == [3, 4]
+    assert sorted(second.table("pairs")["origin"]) == sorted(first.table("pairs")["origin"])
+
+
+def test_a_second_stop_does_not_wait_for_the_checkpoint():
+    def stop_twice(experiment, _):
+        if experiment.progress.done == 1:
+            experiment.stop()
+            experiment.stop()
+
+    (run,) = Experiment(
+        make_plan(wb.Config(max_steps=500, save_steps=400)), ablation=False, listener=stop_twice
+    ).run()
+    assert (run.status, len(run.steps), run.peak_memory) == ("stopped", 1, [])

@@ -118,6 +118,11 @@ def test_the_reference_is_updated_by_optimizer_steps():
     ]
 
 
+def test_evaluation_is_against_the_reference_that_was_trained_against():
+    run = finished(**DENSE, ref_model_update_steps=2, max_steps=2, eval_data=0.03)
+    assert run.table("evaluation")["rewards/margins"][0] > 0.1
+
+
 def test_epochs_take_every_pair_and_reshuffle():
     data = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(7)]
     seen = finished(**DENSE, data=data, num_train_epochs=2, max_steps=None).table("pairs")["origin"].tolist()

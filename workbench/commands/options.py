@@ -1,5 +1,7 @@
 """The arguments and the printing that commands share."""
 
+import contextlib
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -10,8 +12,9 @@ import typer
 
 from workbench.config import Config
 from workbench.config_text import key_name, load_config, parse_axis, parse_value
-from workbench.errors import ConfigError, InputError
+from workbench.errors import ConfigError, ImpossibleError, InputError
 from workbench.results.run import json_safe
+from workbench.runner.plan import MOST_RUNS
 
 ConfigFile = Annotated[
     Path | None,
@@ -34,8 +37,18 @@ def _assignments(option: str, items: list[str] | None) -> Iterator[tuple[str, st
         yield key_name(key), text
 
 
-def config_from(file: Path | None, sets: list[str] | None) -> Config:
-    return load_config(file, **{key: parse_value(key, text) for key, text in _assignments("--set", sets)})
+def config_from(
+    file: Path | None, sets: list[str] | None, axes: dict[str, list[Any]] | None = None
+) -> Config:
+    """A base that is possible only together with some values of the axes takes the first such."""
+    changes = {key: parse_value(key, text) for key, text in _assignments("--set", sets)}
+    try:
+        return load_config(file, **changes)
+    except ImpossibleError:
+        for values in itertools.islice(itertools.product(*(axes or {}).values()), MOST_RUNS):
+            with contextlib.suppress(ImpossibleError):
+                return load_config(file, **changes | dict(zip(axes or {}, values, strict=True)))
+        raise
 
 
 def axes_from(varies: list[str] | None) -> dict[str, list[Any]]:

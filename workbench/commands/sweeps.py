@@ -56,7 +56,11 @@ def dispatch(
 ) -> None:
     """Time one MoE layer under each dispatcher, and count the bytes that a rank sends."""
     axes = _axes(plot, tokens=tokens, hidden=hidden, top_k=top_k, ranks=ranks, link=link, dispatch=dispatch)
-    layer = {"experts": experts, "expert_width": expert_width, "capacity_factor": capacity_factor}
+    layer: dict[str, Any] = {
+        "experts": experts,
+        "expert_width": expert_width,
+        "capacity_factor": capacity_factor,
+    }
     _show(
         sweep_dispatch(**axes | layer, routing=routing, skew=skew, backward=backward, rounds=rounds),
         as_json,

@@ -19,6 +19,7 @@ from workbench.commands.options import (
     print_json,
     print_table,
 )  # fmt: skip
+from workbench.errors import InputError
 from workbench.runner import external
 from workbench.runner.plan import Design
 
@@ -76,7 +77,10 @@ def ablate(
 ) -> None:
     """Run several configurations, and compare their time, bytes and gradients."""
     check_output("--report", report)
-    study = wb.ablate(config_from(file, sets), axes_from(varies), design=design, fresh=fresh)
+    if launcher := external.detect():
+        raise InputError(f"an ablation starts its own ranks; run it without {launcher.name}, and set hosts")
+    axes = axes_from(varies)
+    study = wb.ablate(config_from(file, sets, axes), axes, design=design, fresh=fresh)
     show_study(study, as_json, report)
     note(f"Saved in {study.folder}")
     if any(run.status != "ok" for run in study):

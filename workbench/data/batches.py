@@ -119,10 +119,8 @@ def pack(
     rows: list[tuple[int, tuple[int, ...]]] = [
         (pair, parts) for pair in pairs for parts in ([(1, 2)] if share_prompt else [(1,), (2,)])
     ]
-    sizes = [
-        len(examples[pair].prompt) - 1 + sum(len(examples[pair][part]) for part in parts)  # type: ignore[arg-type]
-        for pair, parts in rows
-    ]
+    lengths = {pair: [len(ids) for ids in examples[pair][:3]] for pair in pairs}
+    sizes = [lengths[pair][0] - 1 + sum(lengths[pair][part] for part in parts) for pair, parts in rows]
     width = -(-max([sum(sizes) if packing else 1, *sizes, 1]) // multiple) * multiple
     build = _Builder()
     for number, (pair, parts) in enumerate(rows, 1):

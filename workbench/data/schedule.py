@@ -20,7 +20,7 @@ class Schedule:
     """The tokenised pairs that a run needs, and their order. This is what ranks are sent."""
 
     examples: list[Example]
-    order: Array  # indices into `examples`, step after step
+    order: Array  # indices into `examples`, step after step; -1 is an empty place
     held_out: Array  # likewise
     pairs_per_step: int
 
@@ -30,7 +30,20 @@ class Schedule:
 
     def step(self, number: int) -> Array:
         """The examples of a step, counted from 1."""
-        return self.order[(number - 1) * self.pairs_per_step : number * self.pairs_per_step]
+        places = self.order[(number - 1) * self.pairs_per_step : number * self.pairs_per_step]
+        return places[places >= 0]
+
+    def seen(self, steps: int) -> Array:
+        """The examples of the first so many steps."""
+        places = self.order[: steps * self.pairs_per_step]
+        return places[places >= 0]
+
+    def after(self, steps: int, pairs: int) -> Self:
+        """To continue a run that took only `pairs` in its `steps`, because its last one ended an epoch."""
+        empty = np.full(steps * self.pairs_per_step - pairs, -1)
+        return dataclasses.replace(
+            self, order=np.concatenate([self.order[:pairs], empty, self.order[pairs:]])
+        )
 
     def chunks(self, indices: Array) -> list[Array]:
         return [indices[at : at + self.pairs_per_step] for at in range(0, len(indices), self.pairs_per_step)]

@@ -10,7 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from workbench.data.batches import Array
 from workbench.errors import refuse, suggest
-from workbench.files import cache_dir, write_atomically
+from workbench.files import cache_dir, user_path, write_atomically
 
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 UNCHECKED = "Whole-step GPU times have not been checked against a GPU run."
@@ -97,7 +97,7 @@ class Hardware(_Data):
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
         """By default in the cache, where it is found by its name."""
-        file = Path(path).expanduser() if path else cache_dir("hardware") / f"{self.name}.json"
+        file = user_path(path) if path else cache_dir("hardware") / f"{self.name}.json"
         write_atomically(file, self.model_dump_json(indent=1).encode() + b"\n")
         return file
 
@@ -120,7 +120,7 @@ def load_hardware(which: HardwareLike) -> Hardware:
         return which
     text, known = str(which), profiles()
     name, _, network = (text, "", "") if Path(text).is_file() else text.partition("+")
-    path = known.get(name) or known.get(name.lower()) or Path(name).expanduser()
+    path = known.get(name) or known.get(name.lower()) or user_path(name)
     if not path.is_file():
         fix = "Run `workbench calibrate` first." if name == "local" else suggest(name, known)
         raise refuse("hardware", text, f"is neither a profile nor a file. {fix}")

@@ -4,14 +4,13 @@ import dataclasses
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench.config import Config
 from workbench.errors import InputError, refuse
-from workbench.files import digest
+from workbench.files import digest, user_path
 from workbench.forecasting.hardware import HardwareLike
 from workbench.forecasting.routing import RoutingLike
 from workbench.forecasting.scenario import Scenario
@@ -60,7 +59,7 @@ def forecast(
         notices += [f"Not forecast, {changes}: {reason}" for changes, reason in plan.impossible]
     if asked and not any(run.architecture["experts"] for run in runs):
         raise refuse("routing", routing, "would be ignored, because the model has no experts. Leave it out")
-    folder = runs[0].config["output_dir"] and Path(runs[0].config["output_dir"]).expanduser().resolve()
+    folder = runs[0].config["output_dir"] and user_path(runs[0].config["output_dir"]).resolve()
     if folder:
         store.check_writable(folder)
         for run in runs:

@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench.config import Config
 from workbench.errors import refuse, suggest
+from workbench.files import user_path
 from workbench.model.architecture import Architecture, read_architecture
 from workbench.model.source import PRESETS, find_model
 
@@ -43,7 +44,7 @@ def describe(model: str) -> tuple[dict[str, Any], Path | None]:
     """The config.json of a shape, a file or any model that can be run; and its folder, if it has one."""
     if shape := {name.lower(): shape for name, shape in SHAPES.items()}.get(model.lower()):
         return shape, None
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.is_file():
         try:
             return dict(json.loads(path.read_bytes())), path.parent if path.name == "config.json" else None

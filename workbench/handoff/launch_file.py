@@ -5,7 +5,6 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from workbench.config import PROJECTIONS, TOGGLES, Config
@@ -14,7 +13,7 @@ from workbench.data.pairs import Pair, message_text
 from workbench.data.schedule import split_pairs
 from workbench.data.tokens import load_tokenizer
 from workbench.errors import InputError, refuse
-from workbench.files import write_atomically
+from workbench.files import user_path, write_atomically
 from workbench.model.architecture import Architecture
 from workbench.model.describe import paddlenlp_gap
 from workbench.model.source import find_model
@@ -239,7 +238,7 @@ def _differences(resolved: Resolved, written: Mapping[str, Any]) -> Iterator[str
 
 def write_launch_file(config: Config, folder: str | os.PathLike[str]) -> list[str]:
     """Writes dpo_argument.json and its data. Returns a warning for whatever PaddleNLP will do differently."""
-    resolved, target = resolve(config.replace(trainer=None)), Path(folder).expanduser().resolve()
+    resolved, target = resolve(config.replace(trainer=None)), user_path(folder).resolve()
     c, source = resolved.config, find_model(config.model)
     tokenizer, (pairs, pool, held_out) = load_tokenizer(source.folder, c.chat_template), split_pairs(c)
 
@@ -273,7 +272,7 @@ def write_launch_file(config: Config, folder: str | os.PathLike[str]) -> list[st
     for path in files:
         if path.exists() and not (target / LAUNCH_FILE).exists():
             raise InputError(f"{path} exists, and is not from an earlier launch file; name another folder")
-        if any(path == Path(str(data)).expanduser().resolve() for data in (c.data, c.eval_data)):
+        if any(path == user_path(str(data)).resolve() for data in (c.data, c.eval_data)):
             raise InputError(f"{path} is this Config's own data, and would be replaced; name another folder")
     try:
         for path, content in files.items():

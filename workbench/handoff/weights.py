@@ -18,6 +18,7 @@ from workbench.config import Config
 from workbench.data.batches import Array
 from workbench.data.tokens import Tokenizer, load_tokenizer
 from workbench.errors import InputError, refuse
+from workbench.files import user_path
 from workbench.model.architecture import read_architecture
 from workbench.model.describe import config_json, paddlenlp_gap
 from workbench.model.names import Layout
@@ -62,7 +63,7 @@ def _find(source: Run | Study | str | os.PathLike[str]) -> Checkpoint:
     # The newest may stand for its siblings only if they are the same training, however long or split.
     deciding = {name for name, setting in Config.settings().items() if setting.mathematics}
     deciding -= {"max_steps", "num_train_epochs", "resume_from_checkpoint"}
-    root = Path(source).expanduser().resolve()
+    root = user_path(source).resolve()
     for folder in sorted(found.folder.parents[1].glob("*/step-*")):
         if root in folder.parents and folder.parent != found.folder.parent:
             ours, theirs = found.manifest.config, Checkpoint(folder).manifest.config
@@ -224,7 +225,7 @@ def export(
         raise refuse("layout", layout, "is unknown; choose transformers or paddlenlp")
     if dtype not in _TYPES:
         raise refuse("dtype", dtype, "is unknown; choose float32 or bfloat16")
-    target = Path(folder).expanduser().resolve()
+    target = user_path(folder).resolve()
     earlier = _earlier_export(target, overwrite)
     trained = _Trained(_find(source), os.fspath(model) if model else None)
     stored = Layout(trained.model, layout == "paddlenlp")

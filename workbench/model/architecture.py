@@ -94,7 +94,7 @@ class _Reader:
 
     def get(self, key: str, kind: type, default: Any = ...) -> Any:
         self.asked.add(key)
-        value = self.values.get(key)
+        value: Any = self.values.get(key)
         if value is None:
             if default is ...:
                 raise self.error(key, "is missing; give it in config.json or model_overrides")
@@ -103,7 +103,7 @@ class _Reader:
             value = float(value)
         if type(value) is not kind:
             raise self.error(key, f"should be of type {kind.__name__}")
-        if kind in (int, float) and not (value > 0 or value == default):
+        if isinstance(value, int | float) and kind is not bool and not (value > 0 or value == default):
             raise self.error(key, "must be positive")
         return value
 

@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from workbench.errors import refuse
-from workbench.files import digest
+from workbench.files import digest, user_path
 from workbench.model.architecture import Architecture
 
 _TINY = {
@@ -54,7 +54,7 @@ class Source:
 
     @property
     def local(self) -> bool:
-        return self.folder is not None and Path(self.name).expanduser().is_dir()
+        return self.folder is not None and user_path(self.name).is_dir()
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be. Empty for a preset."""
@@ -116,13 +116,19 @@ class Source:
 @functools.cache
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from tqdm import tqdm
 
-    if not weights:
-        disable_progress_bars("huggingface_hub.snapshot_download")
+    class Silent(tqdm):
+        """Hides the bar that counts files, which shows even when all are cached. Each download keeps its own."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
     try:
         patterns = _DESCRIPTION + _WEIGHTS * weights
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Silent)
+        )
     except Exception as error:  # the hub client raises many kinds, of both its own and its HTTP library's
         reason = str(error).strip().splitlines()[0]
         raise refuse("model", name, f"is not a folder here, and the hub did not give it: {reason}") from error
@@ -142,7 +148,7 @@ def find_model(name: str, *, adapters: bool = True) -> Source:
     """Reads the model's description. Weights are not fetched until they are asked for."""
     if name in PRESETS:
         return Source(name, PRESETS[name], None)
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if not folder.is_dir():
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
             problem = f"is not a preset ({', '.join(PRESETS)}), a folder, or a hub name such as owner/model"

@@ -60,9 +60,10 @@ class Weight:
 
     def split(self, axis: int, part: int, parts: int) -> None:
         """Keeps one part of every piece's rows (axis 0) or columns (1)."""
-        side: Any = "columns" if axis else "rows"
+        kept = (share(piece.shape[axis], part, parts) for piece in self.pieces)
         self.pieces = [
-            dataclasses.replace(p, **{side: share(p.shape[axis], part, parts)}) for p in self.pieces
+            dataclasses.replace(piece, columns=own) if axis else dataclasses.replace(piece, rows=own)
+            for piece, own in zip(self.pieces, kept, strict=True)
         ]
         self.distinct = True
 

@@ -114,7 +114,7 @@ class Tape:
         if self.paired and self._fresh:
             self._fresh, recording = False, paddle.is_grad_enabled()
             self.comm.keep_moving()
-            greenlet.getcurrent().parent.switch()  # type: ignore[union-attr]
+            greenlet.getcurrent().parent.switch()
             paddle.set_grad_enabled(
                 recording
             )  # the flag is the thread's, and the other half may have changed it

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import InputError
-from workbench.files import write_atomically
+from workbench.files import user_path, write_atomically
 from workbench.plots import PANELS
 from workbench.report import static
 from workbench.results import parity, phrases, reproduce
@@ -52,7 +52,7 @@ def _environments(study: Study) -> dict[str, str]:
 
 def write_report(study: Study, path: str | os.PathLike[str]) -> Path:
     """Writes the file whole or not at all, and returns its path."""
-    target = Path(path).expanduser()
+    target = user_path(path)
     if not study.runs:
         raise InputError("the study has no runs to report on; run one first")
     if target.is_dir():

@@ -6,6 +6,7 @@ under another name and renamed when whole, so it is complete or absent. See docs
 """
 
 import collections
+import dataclasses
 import hashlib
 import json
 import math
@@ -21,7 +22,7 @@ from workbench.config import Config
 from workbench.data.batches import Array
 from workbench.data.schedule import Schedule
 from workbench.errors import InputError, refuse
-from workbench.files import unsealed_json
+from workbench.files import unsealed_json, user_path
 from workbench.model.weights import Piece
 
 FORMAT = 1
@@ -65,9 +66,10 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def data_hash(schedule: Schedule, pairs: int) -> str:
+def data_hash(schedule: Schedule, steps: int) -> str:
+    """Of the tokens of the first so many steps."""
     state = hashlib.sha256()
-    for index in schedule.order[:pairs]:
+    for index in schedule.seen(steps):
         for part in schedule.examples[index][:3]:
             state.update(np.append(part, -1).astype("<i8").tobytes())
     return state.hexdigest()[:16]
@@ -88,13 +90,16 @@ class Checkpoint:
     @classmethod
     def find(cls, path: str | Path) -> "Checkpoint":
         """The checkpoint at `path`, or the newest one below it, with its files checked."""
-        root = Path(path).expanduser().resolve()
+        root = user_path(path).resolve()
         below = [
             p
             for pattern in ("step-*", "*/step-*", "*/*/step-*")
             for p in root.glob(pattern)
             if re.fullmatch(r"step-\d+", p.name)
         ]
+        below = list(
+            {p.parent: p for p in sorted(below, key=lambda p: int(p.name[5:]))}.values()
+        )  # each run's last
         folders = [root] if (root / MANIFEST).exists() or any(root.glob("rank-*.safetensors")) else below
         if not folders:
             raise InputError(f"{path} holds no checkpoint; train with save_steps to write one")
@@ -143,8 +148,8 @@ class Checkpoint:
         return values
 
 
-def to_resume(c: Config, origin: dict[str, str], schedule: Schedule) -> Checkpoint:
-    """The checkpoint that this run continues, if it can."""
+def to_resume(c: Config, origin: dict[str, str], schedule: Schedule) -> tuple[Checkpoint, Schedule]:
+    """The checkpoint that this run continues, if it can, and the steps that follow on from it."""
     assert c.resume_from_checkpoint
     found = Checkpoint.find(c.resume_from_checkpoint)
     saved, now = found.manifest, c.model_dump(mode="json")
@@ -165,12 +170,15 @@ def to_resume(c: Config, origin: dict[str, str], schedule: Schedule) -> Checkpoi
     ):
         if saved.config[name] != now[name]:
             raise refused(f"was trained with {name}={saved.config[name]!r}; set that again")
-    if saved.step >= schedule.steps:
+    if saved.pairs_seen >= len(schedule.order):
         raise refused(f"is at step {saved.step} already; raise max_steps or num_train_epochs")
-    if saved.pairs_seen != saved.step * c.pairs_per_step or saved.data != data_hash(
-        schedule, saved.pairs_seen
-    ):
+    schedule = schedule.after(saved.step, saved.pairs_seen)
+    if c.max_steps:
+        schedule = dataclasses.replace(schedule, order=schedule.order[: c.max_steps * c.pairs_per_step])
+    if saved.step >= schedule.steps:
+        raise refused(f"is at step {saved.step} already; raise max_steps")
+    if saved.data != data_hash(schedule, saved.step):
         raise refused(
-            "has seen other pairs than this run would have by then; keep data, seed, shuffle and limits the same"
+            "has seen other pairs than this run would have by then; keep data, seed, shuffle and limits"
         )
-    return found
+    return found, schedule

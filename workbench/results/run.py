@@ -27,7 +27,6 @@ PURPOSES = (
     "checkpoint",
     "metrics",
 )
-PASSES = ("reference", "forward", "backward", "recompute", "other")
 
 _REWARDS = ("logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins")
 _TRANSFER = ("step", "during", "rank", "purpose", "pass", "layer", "op")
@@ -157,9 +156,8 @@ class Run(pydantic.BaseModel):
     @property
     def oversubscribed(self) -> bool:
         """More threads than cores: such times are time-sliced."""
-        threads = (
-            self.config["ranks"] // len(self.config.get("hosts") or ".") * (self.config.get("threads") or 1)
-        )
+        hosts = self.environment.get("hosts") or len(self.config.get("hosts") or ".")
+        threads = self.config["ranks"] // hosts * (self.config.get("threads") or 1)
         return self.basis != "modelled" and threads > self.environment.get("cores", threads)
 
     def to_dict(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import pydantic
 import safetensors.numpy
 
 from workbench.errors import InputError
-from workbench.files import sealed_json, unsealed_json, write_atomically
+from workbench.files import sealed_json, unsealed_json, user_path, write_atomically
 from workbench.results.run import Run
 from workbench.results.study import Round, Study
 
@@ -87,7 +87,7 @@ def read_folder(folder: Path) -> Study:
 
 def load(folder: str | os.PathLike[str]) -> Study:
     """Reopens the runs and timing rounds saved in a folder."""
-    path = Path(folder).expanduser()
+    path = user_path(folder)
     study = read_folder(path)
     if not study.runs:
         inner = sorted({str(found.parent) for found in path.glob("*/*.run.zip")})

@@ -158,11 +158,11 @@ class Study:
             )
             rows.append(Comparison(run, label, baseline, timings[run], ratio, verdict))
 
-        tested = [i for i, row in enumerate(rows) if row.speedup and row.speedup.p_value is not None]
-        for i, stands in zip(tested, holm([rows[i].speedup.p_value for i in tested]), strict=True):  # type: ignore[union-attr, misc]
-            rows[i] = dataclasses.replace(
-                rows[i], speedup=dataclasses.replace(rows[i].speedup, winner=stands)
-            )  # type: ignore[type-var]
+        tested = {
+            i: row.speedup for i, row in enumerate(rows) if row.speedup and row.speedup.p_value is not None
+        }
+        for i, stands in zip(tested, holm([found.p_value or 0.0 for found in tested.values()]), strict=True):
+            rows[i] = dataclasses.replace(rows[i], speedup=dataclasses.replace(tested[i], winner=stands))
         return rows
 
     def _speedup(self, baseline: Run, run: Run, theirs: Timing | None, ours: Timing | None) -> Speedup | None:

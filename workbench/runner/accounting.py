@@ -42,10 +42,8 @@ def _union(spans: Iterable[Span]) -> list[Span]:
 
 def book(transfers: Mapping[int, list[Row]], step: int, during: str) -> tuple[list[Row], list[Row]]:
     """The ledger (by peer) and the calls, from each rank's transfers."""
-    by_peer, by_call = (
-        collections.Counter[tuple[Any, ...]](),
-        collections.defaultdict(collections.Counter[str]),
-    )
+    by_peer = collections.Counter[tuple[Any, ...]]()
+    by_call: dict[tuple[Any, ...], Any] = collections.defaultdict(collections.Counter)
     for rank, own in transfers.items():
         for t in own:
             key = (rank, *t["label"], t["op"])

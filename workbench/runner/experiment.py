@@ -6,11 +6,10 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from workbench.errors import RunError, refuse
-from workbench.files import digest
+from workbench.files import digest, user_path
 from workbench.results import store
 from workbench.results.run import Run
 from workbench.results.study import Round, Study
@@ -39,16 +38,19 @@ class Progress:
     steps: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of the run in training
 
 
-def execute(job: Job, message: Message, collector: Collector, stop: threading.Event | None = None) -> None:
+def execute(
+    job: Job,
+    message: Message,
+    collector: Collector,
+    stop: threading.Event | None = None,
+    patient: Callable[[], bool] = lambda: False,
+) -> None:
     """Runs one job on warm ranks. Raises RunError or StoppedError; the log is left in the collector."""
     c = job.resolved.config
     with pools.turn:
         pool = pools.pool_for(Launch.of(c))
-        gently = bool(c.save_steps) and message.kind.endswith(":train")
         try:
-            for rank, event in pool.run(
-                message, c.stall_seconds, stop or threading.Event(), stop_gently=gently
-            ):
+            for rank, event in pool.run(message, c.stall_seconds, stop or threading.Event(), patient=patient):
                 collector.feed(rank, event)
         except BaseException:
             pool.close()
@@ -75,8 +77,8 @@ class Experiment:
         if 0 < self.rounds < FEWEST_ROUNDS:
             raise refuse("rounds", self.rounds, f"an interval needs at least {FEWEST_ROUNDS}; 0 skips them")
         name = f"{'study' if ablation else 'run'}-{digest([run.values() for run in plan.runs])[:8]}"
-        self.folder = Path(first.output_dir or f"runs/{name}").expanduser().resolve()
-        self.progress = Progress()
+        self.folder = user_path(first.output_dir or f"runs/{name}").resolve()
+        self.progress, self._insisted = Progress(), False
         self._runs: dict[int, Run] = {}
         self._rounds: list[Round] = []
         self._notices = [f"Not run, {changes}: {reason}" for changes, reason in plan.impossible]
@@ -89,6 +91,8 @@ class Experiment:
         return Study(runs, list(self._rounds), folder=self.folder, notices=list(self._notices))
 
     def stop(self) -> None:
+        """With `save_steps`, the current step ends and is saved first, unless this is called again."""
+        self._insisted = self._stop.is_set()
         self._stop.set()
 
     def run(self) -> Study:
@@ -161,7 +165,14 @@ class Experiment:
             self.progress.steps = collector.tables["steps"]
         self._tell(stage, changed=False)
         try:
-            execute(job, message, collector, self._stop)
+            saves = stage == "training" and bool(job.resolved.config.save_steps)
+            execute(
+                job,
+                message,
+                collector,
+                self._stop,
+                lambda: saves and bool(collector.tables["steps"]) and not self._insisted,
+            )
         except (RunError, pools.StoppedError) as error:
             return collector, error
         return collector, None

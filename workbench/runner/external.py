@@ -10,11 +10,11 @@ import sys
 import threading
 import time
 import traceback
-from pathlib import Path
 from typing import NamedTuple
 
 from workbench.config import Config
 from workbench.errors import RunError, refuse
+from workbench.files import user_path
 from workbench.results import store
 from workbench.results.run import Run
 from workbench.runner import process
@@ -55,10 +55,11 @@ def _job(config: Config, launcher: Launcher) -> Job:
         "backend": launcher.backend,
         "hosts": None,
         "rounds": 0,
+        "stall_seconds": Config().stall_seconds,  # nobody watches; a saved config holds the default
     }.items():
-        if field in config.model_fields_set and getattr(config, field) != value:
+        if config.given().get(field, value) != value:
             raise refuse(
-                field, getattr(config, field), f"under {launcher.name} it is {value!r}; leave it out"
+                field, getattr(config, field), f"under {launcher.name} it is not yours to set. Leave it out"
             )
     if launcher.local_size < launcher.size and (config.link or config.intra_node_link):
         raise refuse("link", config.link or config.intra_node_link, "links are emulated on one machine only")
@@ -67,6 +68,8 @@ def _job(config: Config, launcher: Launcher) -> Job:
         int(asked) if asked.isdecimal() else max(1, (os.cpu_count() or 1) // launcher.local_size)
     )
     settled = config.replace(ranks=launcher.size, backend=launcher.backend, threads=threads)
+    if launcher.local_size < launcher.size and not launcher.size % launcher.local_size:
+        settled = settled.replace(ranks_per_node=config.ranks_per_node or launcher.local_size)
     return Job(make_plan(settled, local=False).runs[0])
 
 
@@ -74,7 +77,7 @@ def run(config: Config, launcher: Launcher) -> Run | None:
     """Returns the run on rank 0, and None on the others."""
     job = _job(config, launcher)
     c = job.resolved.config
-    folder = Path(c.output_dir or f"runs/run-{job.key()[:8]}").expanduser().resolve()
+    folder = user_path(c.output_dir or f"runs/run-{job.key()[:8]}").resolve()
     store.check_writable(folder)
     process.prepare(c.threads or 1)
     sys.stdout.flush()
@@ -101,7 +104,8 @@ def run(config: Config, launcher: Launcher) -> Run | None:
     for event in events:  # every rank has as many
         everyone = [Message.decode(raw) for raw in worker.collect(event.encode())]
         if event.kind == "host":
-            collector.one_clock = len({own["name"] for own in everyone}) == 1
+            hosts = len({own["name"] for own in everyone})
+            collector.one_clock = hosts == 1
         elif worker.engine.rank == 0 and not error:
             try:
                 for rank, own in enumerate(everyone):
@@ -113,5 +117,6 @@ def run(config: Config, launcher: Launcher) -> Run | None:
         return None
     effective = {"output_dir": str(folder), "rounds": 0}
     result = record(run_id, job, collector, "failed" if error else "ok", error, [began, 0], effective)
+    result.environment["hosts"] = hosts
     store.write_run(folder, result)
     return result

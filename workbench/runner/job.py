@@ -48,9 +48,10 @@ class Job:
             WeightFiles(self.weight_files, resolved.architecture).check(
                 "num_hidden_layers" in c.model_overrides
             )
-        self.resume = (
-            checkpoints.to_resume(c, self.origin, self.schedule) if c.resume_from_checkpoint else None
-        )
+        self.resume = None
+        if c.resume_from_checkpoint:
+            self.resume, self.schedule = checkpoints.to_resume(c, self.origin, self.schedule)
+            self.arrays = self.schedule.to_arrays()
 
     @functools.cached_property
     def origin(self) -> dict[str, Any]:
@@ -66,12 +67,8 @@ class Job:
         found = {name: values[name] for name in [*names, *(_DECIDES_DROPS if c.capacity_factor else ())]}
         # Contents stand in for the names of files and folders.
         found |= {"model": self.origin["weights"], "model_overrides": self.origin["shape"]}
-        found |= {
-            "data": self._hash("ids", "lengths", "order"),
-            "columns": None,
-            "chat_template": None,
-            "eval_data": None,
-        }
+        found |= dict.fromkeys(["columns", "chat_template", "eval_data"])
+        found["data"] = checkpoints.data_hash(self.schedule, self.schedule.steps)
         found["resume_from_checkpoint"] = self.resume and self.resume.manifest.id
         return found | {
             "loss source": [

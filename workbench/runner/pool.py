@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import connection as connections
 from typing import Any
 
@@ -126,14 +126,22 @@ class Pool:
         self._lines[line], self.hellos[hello["rank"]] = hello["rank"], hello
 
     def run(
-        self, job: Message, stall_seconds: float, stop: threading.Event, *, stop_gently: bool = False
+        self,
+        job: Message,
+        stall_seconds: float,
+        stop: threading.Event,
+        *,
+        patient: Callable[[], bool] = lambda: False,
     ) -> Iterator[tuple[int, Message]]:
-        """Yields (rank, event) until every rank is done. Whatever ends it early also ends the ranks."""
+        """Yields (rank, event) until every rank is done. Whatever ends it early also ends the ranks.
+
+        While `patient()`, a stop is passed on to the ranks, so that they can save a checkpoint first.
+        """
         try:
             if not self._lines:
                 self._start(stop)
             self._tell(job)
-            yield from self._events(stall_seconds, stop, stop_gently)
+            yield from self._events(stall_seconds, stop, patient)
         except BaseException:
             self.close()
             raise
@@ -147,13 +155,13 @@ class Pool:
                 raise RunError(self._obituary(rank, None)) from None
 
     def _events(
-        self, stall_seconds: float, stop: threading.Event, gently: bool
+        self, stall_seconds: float, stop: threading.Event, patient: Callable[[], bool]
     ) -> Iterator[tuple[int, Message]]:
         busy, told = dict(self._lines), False
         pulses: dict[int, tuple[float, Message]] = {}
         deadline = time.monotonic() + max(stall_seconds, START_SECONDS)
         while busy:
-            if stop.is_set() and not gently:
+            if stop.is_set() and not patient():
                 raise StoppedError
             if stop.is_set() and not told:
                 self._tell(Message("stop"))

@@ -90,11 +90,16 @@ def sweep_dispatch(
     """
     import pandas as pd
 
-    run = _recorded(routing)
-    shape = (
+    run, total = _recorded(routing), counts("experts", 24 if experts is None else experts)[0]
+    shape: dict[str, Any] = (
         run.architecture
         if run
-        else {"hidden": 256, "experts": 24, "expert_width": 128, "top_k": [1, 2, 4, 8]}
+        else {
+            "hidden": 256,
+            "experts": total,
+            "expert_width": 128,
+            "top_k": [k for k in (1, 2, 4, 8) if k <= total],
+        }
     )
     for name, value in (("top_k", top_k), ("experts", experts)):
         if run and value is not None:
@@ -105,18 +110,20 @@ def sweep_dispatch(
     names = list(
         dict.fromkeys(listed("dispatch", registry.DISPATCHERS.keys() if dispatch is None else dispatch))
     )
-    axes = {
+    axes: dict[str, list[Any]] = {
         "ranks": counts("ranks", ranks, least=2),
         "link": listed("link", link),
         "hidden": counts("hidden", shape["hidden"] if hidden is None else hidden),
         "tokens": [None] if run and tokens is None else counts("tokens", 512 if tokens is None else tokens),
         "top_k": counts("top_k", shape["top_k"] if top_k is None else top_k),
     }
+    for size in (size for size in axes["ranks"] if shape["experts"] % size):
+        raise refuse("ranks", size, f"must divide the {shape['experts']} experts")
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     if len(points) > MOST_RUNS:
         raise InputError(f"{len(points)} combinations are more than the limit of {MOST_RUNS}")
-    about = {
-        "experts": shape["experts"] if experts is None else experts,
+    about: dict[str, Any] = {
+        "experts": shape["experts"],
         "expert_width": shape["expert_width"] if expert_width is None else expert_width,
         "routing": f"replayed from {run.config['model']}"
         if run

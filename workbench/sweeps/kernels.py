@@ -44,6 +44,8 @@ def sweep_kernels(
                 raise refuse(field, name, f"is unknown. {suggest(str(name), known)}")
     for field in sorted(config.model_fields_set - {"threads", *(toggles[name] for name in names)}):
         raise refuse(field, getattr(config, field), "would be ignored in timing these kernels. Leave it out")
+    for toggle in (toggle for toggle in KERNELS if getattr(config, toggle) is False):
+        raise refuse(toggle, False, "would time the twin against itself. Leave it out")
     resolved, sizes, rounds = resolve(config), counts("tokens", tokens), counts("rounds", rounds)[0]
     about, rows = machine_rates(config, stop), []
     for width in listed("widths", widths):

@@ -64,13 +64,12 @@ def _write_own(trainer: Trainer, path: Path) -> None:
 
 def _finish(task: Task, draft: Path, step: int) -> None:
     schedule = Schedule.from_arrays(task.job.arrays, task.config.pairs_per_step)
-    seen = min(step * schedule.pairs_per_step, len(schedule.order))
     values = checkpoints.Manifest(
         format=checkpoints.FORMAT,
         id=uuid.uuid4().hex,
         step=step,
-        pairs_seen=seen,
-        data=checkpoints.data_hash(schedule, seen),
+        pairs_seen=len(schedule.seen(step)),
+        data=checkpoints.data_hash(schedule, step),
         origin=task.job["origin"],
         config=task.config.model_dump(mode="json"),
         model_config_json=task.job["model_config"],

@@ -87,12 +87,12 @@ def compare(task: Task) -> None:
         cases = {version: getattr(kernel_cases, name)(tokens, **task.job["shape"]) for version in kernels}
         calls = {version: both_ways(cases[version], kernel) for version, kernel in kernels.items()}
         error = _largest_error(calls["fused"](), calls["plain"]())
-        memory = {f"{version}_bytes": _extra_memory(call) for version, call in calls.items()}
+        memory: dict[str, Any] = {f"{version}_bytes": _extra_memory(call) for version, call in calls.items()}
         calls["plain"]()  # faults the memory back in
         rounds = [
             {version: seconds(call) for version, call in calls.items()} for _ in range(task.job["rounds"])
         ]
-        times = {
+        times: dict[str, Any] = {
             f"{version}_seconds": statistics.median(entry[version] for entry in rounds) for version in calls
         }
         task.emit(

@@ -33,7 +33,7 @@ def run(task: Task) -> None:
     def once(c: Config, experts: Any) -> dict[str, Any]:
         layer.config, layer.dispatcher = c, registry.DISPATCHERS[c.dispatch].load()
         x, scale = (paddle.to_tensor(array, stop_gradient=not backward) for array in (hidden, weights))
-        tape, found = tapes.Tape(comm, "forward"), {}
+        tape, found = tapes.Tape(comm, "forward"), dict[str, Any]()
 
         def forward(_: int) -> None:
             y, exchange = layer.dispatch(x, experts, scale)

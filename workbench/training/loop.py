@@ -31,7 +31,7 @@ class _Loop:
         self.trainer = Trainer(task.config, task.model, task.comm, task.reader(), trains)
         self.cached: Array | None = task.job.arrays.get("reference")  # for every example's response tokens
         task.emit("started", implementations=self.trainer.ops.implementations)
-        if trains and self.config.precompute_reference and self.cached is None:
+        if trains and self.config.precompute_reference and self.comm.agree(self.cached is None):
             self.cached = self.score(np.arange(len(self.schedule.examples)), reference=True)[0]
             self.report("precompute", 0, reference=self.cached)
 
@@ -69,6 +69,10 @@ class _Loop:
 
         comm.agree()
         start = comm.clock()
+        # Before this step and not after the last, or an evaluation in between would find margins of 0.
+        if (every := self.config.ref_model_update_steps) and (number - 1) % every == 0:
+            with trainer.phase("reference"):
+                trainer.update_reference()
         trainer.backpropagate(step, number, cached)
         if parity:
             windows.append((start, comm.clock()))
@@ -78,8 +82,6 @@ class _Loop:
             start = comm.clock()
         with trainer.phase("optimizer"):
             norm = trainer.optimizer.update(number, rate)
-            if self.config.ref_model_update_steps and number % self.config.ref_model_update_steps == 0:
-                trainer.update_reference()
         windows.append((start, comm.clock()))
 
         scores = {"policy": step.policy, "reference": step.reference} if trainer.reports else {}
@@ -130,7 +132,7 @@ def train(task: Task) -> None:
         if c.save_steps and (stopping or number == last or number % c.save_steps == 0):
             checkpoint.save(task, loop.trainer, number)
             loop.report("checkpoint", number)
-        if stopping:
+        if stopping and number < last:
             return
         if len(loop.schedule.held_out) and (number == last or (c.eval_steps and number % c.eval_steps == 0)):
             loop.evaluate(number)

@@ -192,8 +192,7 @@ class RunBar(widgets.VBox):
 
     def stop(self) -> None:
         if self.running:
-            self.stop_button.disabled = True
-            self._stop.set()
+            self._stop.set()  # the button stays live: a second press does not wait for a checkpoint
             self._on_stop()
 
     def wait(self, timeout: float | None = None) -> None:
