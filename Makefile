@@ -1,0 +1,50 @@
+# Needs Python 3.11 or 3.12. To name one: make PYTHON=/path/to/python3.12 ...
+SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
+PYTHON ?= $(shell for p in python3 python3.12 python3.11 python; do $$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: setup lab demo test test-long lint benchmark lock
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed: PaddleNLP does not install on others."; exit 1; }
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev]'
+	$(BIN)/workbench doctor --compile
+	touch $@
+
+lab: $(READY)
+	$(BIN)/workbench lab
+
+demo: $(READY)
+	$(BIN)/workbench ablate --set ranks=2 --set link=1GbE --set model_overrides.num_experts_per_tok=1 \
+		--vary dispatch=allgather,alltoallv --vary fused=false,true --set rounds=6 --report report.html
+
+test: $(READY)
+	$(BIN)/pytest
+
+# Downloads two models (3 GB), and needs Chromium on the PATH. Network namespaces need root.
+test-long: $(READY)
+	$(BIN)/pytest -m 'models or browser or slow'
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# TRL needs a NumPy that PaddleNLP forbids, so the peers get an environment of their own.
+.venv-peers/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet -r benchmarks/peers.txt
+	touch $@
+
+benchmark: $(READY) .venv-peers/.installed
+	@test -n "$(DATA)" || { echo "Name the benchmark's pairs: make benchmark DATA=hh_bench_32.jsonl"; exit 1; }
+	$(BIN)/python benchmarks/step_against_peers.py "$(DATA)"
+
+lock: $(READY)
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
