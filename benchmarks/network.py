@@ -1,0 +1,107 @@
+"""The ledger and the emulated link against a real network. Needs root, `ip` and `tc`.
+
+It moves into a network namespace of its own, where MPI talks TCP over a loopback that nothing else uses.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import workbench as wb
+
+if sys.argv[1:2] != ["--inside"]:
+    tcp = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
+    os.execvpe(
+        "unshare", ["unshare", "--net", sys.executable, __file__, "--inside", *sys.argv[1:]], os.environ | tcp
+    )
+subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+os.chdir(tempfile.mkdtemp())
+DISPATCHERS = ["allgather", "alltoallv", "alltoallv_dedup", "alltoall_padded"]
+
+
+def loopback_bytes() -> int:
+    return next(
+        int(line.split()[9]) for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line
+    )
+
+
+def throttle(megabits: int | None) -> None:
+    """Both directions share this one queue, so it stands for a duplex link of half the rate."""
+    shape = [
+        "replace",
+        "dev",
+        "lo",
+        "root",
+        "tbf",
+        "rate",
+        f"{megabits}mbit",
+        "burst",
+        "70k",
+        "latency",
+        "2s",
+    ]
+    subprocess.run(["tc", "qdisc", *(shape if megabits else ["del", "dev", "lo", "root"])], check=True)
+
+
+def counters() -> None:
+    """The kernel's count also holds TCP's headers and the ranks' reports to this process."""
+    for name in DISPATCHERS:
+        config = wb.Config(ranks=2, dispatch=name, pairs_per_step=16, max_steps=8)
+        wb.run(config.replace(max_steps=1))
+        before, run = loopback_bytes(), wb.run(config)
+        kernel, ledger = loopback_bytes() - before, run.ledger["bytes_sent"].sum()
+        print(
+            f"{name:16} ledger {ledger / 1e6:7.1f} MB, kernel {kernel / 1e6:7.1f} MB: {kernel / ledger - 1:+.2%}",
+            flush=True,
+        )
+
+
+def exchange_time() -> None:
+    layer = {"top_k": 2, "tokens": 1024, "rounds": 5}
+    emulated = wb.sweep_dispatch(**layer, link="500Mbit/s+20us").table
+    throttle(1000)
+    real = wb.sweep_dispatch(**layer).table
+    throttle(None)
+    for name, a, b in zip(DISPATCHERS, emulated["exchange_seconds"], real["exchange_seconds"], strict=True):
+        print(
+            f"{name:16} emulated {a * 1e3:6.1f} ms, throttled {b * 1e3:6.1f} ms: {a / b - 1:+.1%}", flush=True
+        )
+
+
+def overlap() -> None:
+    # Experts as heavy as attention and the shared expert together, so that each exchange has compute to hide behind.
+    shape = {
+        "hidden_size": 256,
+        "num_experts": 8,
+        "moe_intermediate_size": 256,
+        "shared_expert_intermediate_size": 128,
+    }
+    base = wb.Config(ranks=2, model_overrides=shape, pairs_per_step=24, max_steps=5, rounds=5)
+    for kind, link in (("emulated", "800Mbit/s+20us"), ("throttled", None)):
+        if not link:
+            throttle(1600)
+        plain, overlapped = wb.ablate(
+            base.replace(link=link), dual_batch_overlap=[False, True], fresh=True
+        ).comparisons
+        exposed = [
+            row.run.table("calls")
+            .query("step > 1 and purpose in ('dispatch', 'combine', 'routing')")["exposed"]
+            .sum()
+            / (2 * 4)  # ranks, steps
+            for row in (plain, overlapped)
+        ]
+        phases = [row.timing.phases for row in (plain, overlapped)]
+        print(
+            f"{kind}: exchanges are {exposed[0] / plain.run.steps['seconds'][1:].mean():.0%}",
+            f"of a {plain.timing.step_seconds:.2f} s step;",
+            f"overlap hides {1 - exposed[1] / exposed[0]:.0%} of them; {overlapped.speedup}; parity {overlapped.parity}",
+            *({name: round(value, 3) for name, value in own.items()} for own in phases),
+            flush=True,
+        )
+    throttle(None)
+
+
+for part in sys.argv[2:] or ["counters", "exchange_time", "overlap"]:
+    {"counters": counters, "exchange_time": exchange_time, "overlap": overlap}[part]()

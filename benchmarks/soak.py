@@ -1,0 +1,50 @@
+"""100 configurations through the widget in one process, with ranks killed and Stop pressed at random."""
+
+import contextlib
+import gc
+import os
+import random
+import tempfile
+import time
+
+import psutil
+
+import workbench as wb
+
+os.chdir(tempfile.mkdtemp())
+me, rng, finished = psutil.Process(), random.Random(0), set()
+kills = stops = 0
+for number in range(25):
+    base = wb.Config(ranks=2, seed=number, max_steps=2, pairs_per_step=2, rounds=0, output_dir="soak")
+    bench = wb.Workbench(base, dispatch=["allgather", "alltoallv"], recompute=[False, True])
+    while len(done := [run for run in bench.study or () if run.status == "ok"]) < 4:
+        bench.run()
+        if (luck := rng.random()) < 0.45:
+            time.sleep(rng.uniform(0, 1.5))
+            ranks = [child for child in me.children(recursive=True) if "python" in child.name()]
+            if luck < 0.2:
+                bench.stop()
+                stops += 1
+            elif ranks:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    rng.choice(ranks).kill()
+                    kills += 1
+        bench.wait()
+        finished |= {run.id for run in bench.study or () if run.status == "ok"}
+    bench.close()
+    if number % 4 == 0:
+        gc.collect()
+        print(
+            f"{len(finished):3} runs: {me.memory_info().rss / 1e6:.0f} MB,",
+            f"{me.num_fds()} open files, {me.num_threads()} threads",
+            flush=True,
+        )
+
+saved = wb.load("soak")
+lost = finished - {run.id for run in saved}
+wb.shutdown()
+left = [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == os.getcwd() and p != me]
+print(
+    f"{kills} kills, {stops} stops;",
+    f"{len(finished)} finished, {len(lost)} lost, {len(saved.notices)} damaged; {len(left)} processes left",
+)
