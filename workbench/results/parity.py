@@ -16,6 +16,10 @@ the second gradient inherits that."""
 BFLOAT16_TOLERANCES = {"gradient 1": 5e-2, "update": 0.5, "gradient 2": 0.2}
 """From the type's eight bits of precision, not from a measurement."""
 
+FLIPPED_STEPS = 3
+"""So much of an update's distance is free, in learning rates: that of two elements whose signs flipped.
+In a small tensor, a single one would otherwise pass any useful tolerance."""
+
 FLOOR = 1e-3
 """A tensor smaller than this share of the typical one is measured against that size, not its own."""
 
@@ -42,10 +46,14 @@ def relative_errors(baseline: Run, run: Run, quantity: str) -> NDArray[Any]:
         return np.maximum(size, max(FLOOR * np.sqrt(np.mean(size**2)), 1e-30))
 
     expected = baseline.arrays[quantity]
-    errors = sizes(run.arrays[quantity] - expected) / floored(sizes(expected))
-    if quantity == "update":  # Adam blows a gradient that is only rounding noise up to a full-sized step
+    distance = sizes(run.arrays[quantity] - expected)
+    if quantity == "update":
+        rate = next(rate for rate in baseline.columns("steps")["learning_rate"] if rate)
         gradient = sizes(baseline.arrays["gradient 1"])
-        errors = errors * np.where(gradient > 0, gradient / floored(gradient), 1.0)
+        # Adam also blows a tensor's gradient that is all rounding noise up to a full-sized step.
+        weight = np.where(gradient > 0, gradient / floored(gradient), 1.0)
+        distance = np.maximum(distance - FLIPPED_STEPS * rate, 0) * weight
+    errors = distance / floored(sizes(expected))
     return np.nan_to_num(errors, nan=np.inf)
 
 
