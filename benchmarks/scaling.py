@@ -19,17 +19,9 @@ def run(tokens: int, pairs: int, steps: int) -> wb.Run:
 few, many = (run(200, pairs, 4).steps["seconds"][1:].mean() for pairs in (2, 20))
 print(f"2 pairs {few:.2f} s, 20 pairs {many:.2f} s: {many / few:.1f}x")
 
-run(12, 1, 2)  # so that no run below pays for compiling kernels
-
-# What a run holds whatever its length: the process, weights, reference, gradients and moments.
-fixed, short, long = (run(tokens, 1, 2) for tokens in (12, 500, 5000))
-state = 5 * 4 * Architecture(**fixed.architecture).parameters
-idle = wb.run(
-    wb.Config(model="tiny-dense", pairs_per_step=1, max_steps=1, output_dir=tempfile.mkdtemp())
-).peak_memory_bytes
-for name, floor in (
-    ("weights, optimizer and an idle worker", state + idle),
-    ("a 12-token run", fixed.peak_memory_bytes),
-):
-    a, b = ((run.peak_memory_bytes - floor) / 1e6 for run in (short, long))
-    print(f"beyond {name}: 500 tokens {a:.0f} MB, 5,000 tokens {b:.0f} MB: {b / a:.1f}x")
+# The fixed part is the weights, reference, gradients and moments, and a worker with a tiny model.
+short, long = (run(tokens, 1, 2) for tokens in (500, 5000))
+state = 5 * 4 * Architecture(**short.architecture).parameters
+idle = wb.run(wb.Config(model="tiny-dense", pairs_per_step=1, max_steps=1, output_dir=tempfile.mkdtemp()))
+a, b = ((run.peak_memory_bytes - state - idle.peak_memory_bytes) / 1e6 for run in (short, long))
+print(f"beyond the fixed part: 500 tokens {a:.0f} MB, 5,000 tokens {b:.0f} MB: {b / a:.1f}x")
