@@ -18,9 +18,7 @@ def write(path: Path, count: int) -> None:
     import pandas as pd
 
     def record(index: int) -> dict:
-        ask, good, bad = (
-            f"{word} {index}: " + "it’s a line of plain words. " * 11 for word in ("Ask", "Yes", "No")
-        )
+        ask, good, bad = (f"{word} {index}: " + "it’s a line of plain words. " * 11 for word in ("Ask", "Yes", "No"))
         if "messages" not in path.name:
             return {"prompt": ask, "chosen": good, "rejected": bad}
         turns = [{"role": role, "content": ask[:105]} for role in ("user", "assistant", "user")]
@@ -44,13 +42,7 @@ def read(path: Path, count: int) -> None:
     assert len(read_pairs(str(path))) == count
     seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    cells = [
-        path.name,
-        f"{count:,}",
-        f"{path.stat().st_size / 1e6:.0f}",
-        f"{seconds:.1f}",
-        f"{peak / 1e6:.0f}",
-    ]
+    cells = [path.name, f"{count:,}", f"{path.stat().st_size / 1e6:.0f}", f"{seconds:.1f}", f"{peak / 1e6:.0f}"]
     print("|", " | ".join(cells), "|")
 
 
@@ -60,9 +52,7 @@ def main() -> None:
     for kind, count in CASES:
         with tempfile.TemporaryDirectory() as folder:
             for step in ("write", "read"):
-                subprocess.run(
-                    [sys.executable, __file__, step, f"{folder}/pairs.{kind}", str(count)], check=True
-                )
+                subprocess.run([sys.executable, __file__, step, f"{folder}/pairs.{kind}", str(count)], check=True)
 
 
 if __name__ == "__main__":

@@ -28,12 +28,8 @@ from workbench.forecasting.traffic import Call, Group, Splits
 from workbench.parallel.grid import Grid
 
 PAIRS = 16
-DENSE = wb.Config(
-    model="tiny-dense", model_overrides={"hidden_size": 256, "intermediate_size": 640}, max_steps=7
-)
-MOE = wb.Config(
-    model="tiny-moe", model_overrides={"moe_intermediate_size": 128}, max_steps=7, record_routing=True
-)
+DENSE = wb.Config(model="tiny-dense", model_overrides={"hidden_size": 256, "intermediate_size": 640}, max_steps=7)
+MOE = wb.Config(model="tiny-moe", model_overrides={"moe_intermediate_size": 128}, max_steps=7, record_routing=True)
 # None of these is used to calibrate. The first set was seen while the model's form was chosen.
 FIRST = [
     (DENSE, {}),
@@ -89,9 +85,7 @@ def measure(sets: dict[str, list[wb.Config]], folder: Path) -> dict[str, list[wb
             run = wb.load(place)[0] if place.is_dir() else wb.run(config.replace(output_dir=place))
             made[name, n].append(run)
     gaps = [max(times := list(map(step_seconds, runs))) / min(times) - 1 for runs in made.values()]
-    print(
-        f"Rounds of one configuration differ by {np.median(gaps):.0%} (median) and {max(gaps):.0%} (worst)."
-    )
+    print(f"Rounds of one configuration differ by {np.median(gaps):.0%} (median) and {max(gaps):.0%} (worst).")
     return {name: [min(made[name, n], key=step_seconds) for n in range(len(sets[name]))] for name in sets}
 
 
@@ -129,8 +123,7 @@ def compare(runs: list[wb.Run], settings: list[Any], local: Hardware) -> list[di
 
 def _one_batch() -> list[dict[str, Any]]:
     return [
-        {"prompt": p.prompt, "chosen": p.chosen, "rejected": p.rejected}
-        for p in read_pairs("builtin").pairs[:PAIRS]
+        {"prompt": p.prompt, "chosen": p.chosen, "rejected": p.rejected} for p in read_pairs("builtin").pairs[:PAIRS]
     ]
 
 
@@ -141,9 +134,7 @@ def nccl(tables: Path) -> None:
         # Sizes alternate in bytes, so that a held-out size is not fitted in another number type.
         held_out = timings.groupby(["op", "ranks"])["sent"].rank(method="dense") % 2 == 0
         curves, rest = calibration.fit_collectives(timings[~held_out]), timings[held_out]
-        errors = pd.Series(
-            [abs(curves[r.op][r.ranks].seconds(r.sent) / r.seconds - 1) for r in rest.itertuples()]
-        )
+        errors = pd.Series([abs(curves[r.op][r.ranks].seconds(r.sent) / r.seconds - 1) for r in rest.itertuples()])
         rows.append(
             {"GPU": name, "Held-out timings": len(errors), "Median error": f"{errors.median():.1%}"}
             | {"90th percentile": f"{errors.quantile(0.9):.1%}", "Worst": f"{errors.max():.1%}"}
@@ -164,17 +155,9 @@ def deepep(tables: Path) -> None:
         group = Group(Grid(ranks, expert=ranks), 8, "expert")
         tokens = row.num_token * reach(row.num_experts, row.num_topk, row.num_experts / ranks)
         call = Call(
-            "combine",
-            "all_to_all",
-            group,
-            2 * row.hidden_size,
-            1,
-            Splits(np.full((ranks, ranks), tokens), group),
+            "combine", "all_to_all", group, 2 * row.hidden_size, 1, Splits(np.full((ranks, ranks), tokens), group)
         )
-        return (
-            call.seconds(wb.Config(), h100)[0].max() * 1e6 / (row.combine_transmit_us + row.combine_notify_us)
-            - 1
-        )
+        return call.seconds(wb.Config(), h100)[0].max() * 1e6 / (row.combine_transmit_us + row.combine_notify_us) - 1
 
     timings["error"] = [error(row) for row in timings.itertuples()]
     rows = [
@@ -203,9 +186,7 @@ def speed() -> None:
         seconds = timed(lambda base=base: search(base, 1024))
         widget = wb.ui.Forecast(search(base, 1024).config)
         slowest = max(timed(lambda n=n, widget=widget: widget.set(prompt=n)) for n in (128, 256, 1024))
-        rows.append(
-            {"Model": model, "Search": f"{seconds:.2f} s", "Slowest of 3 slider moves": f"{slowest:.2f} s"}
-        )
+        rows.append({"Model": model, "Search": f"{seconds:.2f} s", "Slowest of 3 slider moves": f"{slowest:.2f} s"})
     show("Time to answer, for 1,024 devices", rows)
 
 

@@ -20,9 +20,7 @@ for row in study.comparisons:
         row.run.error or "",
     )
 routing = study[0].arrays["routing"]
-loads = np.array(
-    [np.bincount(routing[routing[:, 2] == layer, 3:].ravel(), minlength=32) for layer in range(24)]
-)
+loads = np.array([np.bincount(routing[routing[:, 2] == layer, 3:].ravel(), minlength=32) for layer in range(24)])
 busiest = loads.max(axis=1) / loads.mean(axis=1)
 print(
     f"{len(routing) // 24} tokens; the busiest expert has {busiest.min():.1f} to {busiest.max():.1f} times the mean load"

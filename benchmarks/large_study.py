@@ -24,14 +24,10 @@ def build(folder: Path) -> None:
     for copy in range(COPIES):
         for place, run in enumerate(real):
             names = {"id": f"{run.id}-{copy}", "order": [0, copy * len(real) + place]}
-            values = {
-                side: getattr(run, side) | {"stall_seconds": 600 + copy} for side in ("given", "config")
-            }
+            values = {side: getattr(run, side) | {"stall_seconds": 600 + copy} for side in ("given", "config")}
             store.write_run(folder, run.model_copy(update=names | values))
     for entry in real.rounds:
-        timings = {
-            f"{name}-{copy}": timing for name, timing in entry.timings.items() for copy in range(COPIES)
-        }
+        timings = {f"{name}-{copy}": timing for name, timing in entry.timings.items() for copy in range(COPIES)}
         store.write_round(folder, entry.model_copy(update={"timings": timings}))
 
 

@@ -25,9 +25,7 @@ from workbench.training.kernel_timing import seconds  # noqa: E402
 from workbench.training.parameters import make_buckets  # noqa: E402
 from workbench_kernels import linear  # noqa: E402
 
-BATCH = pack(
-    [Example(*(np.ones(n, np.int64) for n in (513, 256, 256)), 0)], [0], share_prompt=True, packing=True
-)
+BATCH = pack([Example(*(np.ones(n, np.int64) for n in (513, 256, 256)), 0)], [0], share_prompt=True, packing=True)
 in_products = [0.0]
 
 
@@ -67,9 +65,7 @@ def plain_loop(moe: Moe) -> Callable:
         for expert in np.unique(experts):
             copies = np.flatnonzero(experts == expert)
             tokens = paddle.to_tensor(copies // moe.top_k)
-            gate, up = paddle.matmul(paddle.gather(x, tokens), gate_up[expert], transpose_y=True).chunk(
-                2, axis=1
-            )
+            gate, up = paddle.matmul(paddle.gather(x, tokens), gate_up[expert], transpose_y=True).chunk(2, axis=1)
             y = paddle.matmul(paddle.nn.functional.silu(gate) * up, down[expert], transpose_y=True)
             out = paddle.index_add(out, tokens, 0, y * paddle.gather(flat, paddle.to_tensor(copies)))
         return out
@@ -90,9 +86,6 @@ for shape in ((1024, 32, 8, 512), (128, 16, 2, 64)):
         outside = 1 - in_products[0] / (time.perf_counter() - start)
         rounds.append((fused, outside, seconds(lambda: loop(x, BATCH).backward(slope), 0.2)))  # noqa: B023
     fused, outside, plain = (statistics.median(values[1:]) for values in zip(*rounds, strict=True))
-    print(
-        f"hidden {shape[0]}: fused {fused * 1e3:.1f} ms, {outside:.1%} outside the experts' products;",
-        end=" ",
-    )
+    print(f"hidden {shape[0]}: fused {fused * 1e3:.1f} ms, {outside:.1%} outside the experts' products;", end=" ")
     print(f"plain loop {plain * 1e3:.1f} ms, {plain / fused:.2f}x", flush=True)
 print(peers.run("peer_parts.py", "moe"))

@@ -13,35 +13,19 @@ import workbench as wb
 
 if sys.argv[1:2] != ["--inside"]:
     tcp = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
-    os.execvpe(
-        "unshare", ["unshare", "--net", sys.executable, __file__, "--inside", *sys.argv[1:]], os.environ | tcp
-    )
+    os.execvpe("unshare", ["unshare", "--net", sys.executable, __file__, "--inside", *sys.argv[1:]], os.environ | tcp)
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 os.chdir(tempfile.mkdtemp())
 DISPATCHERS = ["allgather", "alltoallv", "alltoallv_dedup", "alltoall_padded"]
 
 
 def loopback_bytes() -> int:
-    return next(
-        int(line.split()[9]) for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line
-    )
+    return next(int(line.split()[9]) for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line)
 
 
 def throttle(megabits: int | None) -> None:
     """Both directions share this one queue, so it stands for a duplex link of half the rate."""
-    shape = [
-        "replace",
-        "dev",
-        "lo",
-        "root",
-        "tbf",
-        "rate",
-        f"{megabits}mbit",
-        "burst",
-        "70k",
-        "latency",
-        "2s",
-    ]
+    shape = ["replace", "dev", "lo", "root", "tbf", "rate", f"{megabits}mbit", "burst", "70k", "latency", "2s"]
     subprocess.run(["tc", "qdisc", *(shape if megabits else ["del", "dev", "lo", "root"])], check=True)
 
 
@@ -65,30 +49,19 @@ def exchange_time() -> None:
     real = wb.sweep_dispatch(**layer).table
     throttle(None)
     for name, a, b in zip(DISPATCHERS, emulated["exchange_seconds"], real["exchange_seconds"], strict=True):
-        print(
-            f"{name:16} emulated {a * 1e3:6.1f} ms, throttled {b * 1e3:6.1f} ms: {a / b - 1:+.1%}", flush=True
-        )
+        print(f"{name:16} emulated {a * 1e3:6.1f} ms, throttled {b * 1e3:6.1f} ms: {a / b - 1:+.1%}", flush=True)
 
 
 def overlap() -> None:
     # Experts as heavy as attention and the shared expert together, so that each exchange has compute to hide behind.
-    shape = {
-        "hidden_size": 256,
-        "num_experts": 8,
-        "moe_intermediate_size": 256,
-        "shared_expert_intermediate_size": 128,
-    }
+    shape = {"hidden_size": 256, "num_experts": 8, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 128}
     base = wb.Config(ranks=2, model_overrides=shape, pairs_per_step=24, max_steps=5, rounds=5)
     for kind, link in (("emulated", "800Mbit/s+20us"), ("throttled", None)):
         if not link:
             throttle(1600)
-        plain, overlapped = wb.ablate(
-            base.replace(link=link), dual_batch_overlap=[False, True], fresh=True
-        ).comparisons
+        plain, overlapped = wb.ablate(base.replace(link=link), dual_batch_overlap=[False, True], fresh=True).comparisons
         exposed = [
-            row.run.table("calls")
-            .query("step > 1 and purpose in ('dispatch', 'combine', 'routing')")["exposed"]
-            .sum()
+            row.run.table("calls").query("step > 1 and purpose in ('dispatch', 'combine', 'routing')")["exposed"].sum()
             / (2 * 4)  # ranks, steps
             for row in (plain, overlapped)
         ]

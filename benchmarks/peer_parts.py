@@ -14,9 +14,7 @@ def milliseconds(
 ) -> float:
     slope = torch.randn_like(function(*inputs))
     wanted = [x for x in (*inputs, *also) if x.requires_grad]
-    times = timeit.repeat(
-        lambda: torch.autograd.grad(function(*inputs), wanted, slope), number=calls, repeat=4
-    )
+    times = timeit.repeat(lambda: torch.autograd.grad(function(*inputs), wanted, slope), number=calls, repeat=4)
     return statistics.median(times[1:]) / calls * 1e3
 
 
@@ -36,10 +34,7 @@ def swiglu(both: torch.Tensor) -> torch.Tensor:
 
 leaf = functools.partial(torch.randn, requires_grad=True)
 if sys.argv[1] == "kernels":
-    for widths, (hidden, mlp, heads) in {
-        "SmolLM2-135M": (576, 1536, 9),
-        "Qwen2-7B": (3584, 18944, 28),
-    }.items():
+    for widths, (hidden, mlp, heads) in {"SmolLM2-135M": (576, 1536, 9), "Qwen2-7B": (3584, 18944, 28)}.items():
         angles = torch.randn(2, 1024, 1, hidden // heads)
         for function, inputs in {
             rms_norm: (leaf(1024, hidden), leaf(hidden)),
@@ -48,8 +43,7 @@ if sys.argv[1] == "kernels":
         }.items():
             compiled = torch.compile(function, dynamic=False)
             print(
-                f"torch.compile {function.__name__} at {widths}: {milliseconds(compiled, *inputs):.2f} ms",
-                flush=True,
+                f"torch.compile {function.__name__} at {widths}: {milliseconds(compiled, *inputs):.2f} ms", flush=True
             )
 else:
     from transformers.models.granitemoe import modeling_granitemoe as granite
@@ -58,10 +52,7 @@ else:
     for hidden, experts, top_k, width in ((1024, 32, 8, 512), (128, 16, 2, 64)):
         for implementation in ("eager", "grouped_mm"):
             config = granite.GraniteMoeConfig(
-                hidden_size=hidden,
-                num_local_experts=experts,
-                num_experts_per_tok=top_k,
-                intermediate_size=width,
+                hidden_size=hidden, num_local_experts=experts, num_experts_per_tok=top_k, intermediate_size=width
             )
             config._experts_implementation = implementation
             block = granite.GraniteMoeMoE(config)

@@ -46,12 +46,5 @@ with tempfile.TemporaryDirectory() as folder:
         callbacks=[Clock()],
     )
     trainer.train()
-logged = {
-    key: [entry[key] for entry in trainer.state.log_history if "loss" in entry]
-    for key in ("loss", "grad_norm")
-}
-print(
-    json.dumps(
-        logged | {"seconds": seconds, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
-    )
-)
+logged = {key: [entry[key] for entry in trainer.state.log_history if "loss" in entry] for key in ("loss", "grad_norm")}
+print(json.dumps(logged | {"seconds": seconds, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}))

@@ -13,9 +13,7 @@ PYTHON = os.environ.get("PEERS_PYTHON", str(HERE.parent / ".venv-peers/bin/pytho
 def run(script: str, *arguments: str) -> str:
     settings = {name: str(size) for name, (_, size) in ALLOCATOR.items()}
     settings |= {
-        name: value
-        for name, value in speed_settings(Path("/proc/cpuinfo").read_text()).items()
-        if "MKL" in name
+        name: value for name, value in speed_settings(Path("/proc/cpuinfo").read_text()).items() if "MKL" in name
     }
     command = [PYTHON, str(HERE / script), *arguments]
     return subprocess.run(

@@ -12,7 +12,9 @@ from workbench.runner.plan import make_plan
 from workbench.studies import STUDIES
 
 os.chdir(tempfile.mkdtemp())
-SHOW = "import time; t = time.time(); import workbench as wb; wb.Workbench()._repr_mimebundle_(); print(time.time() - t)"
+SHOW = (
+    "import time; t = time.time(); import workbench as wb; wb.Workbench()._repr_mimebundle_(); print(time.time() - t)"
+)
 shown = [float(subprocess.check_output([sys.executable, "-c", SHOW])) for _ in range(3)]
 print(f"import and widget: {statistics.median(shown):.2f} s")
 
@@ -25,9 +27,7 @@ def listen(experiment: Experiment, _changed: bool) -> None:
 
 
 study = Experiment(make_plan(default.base, default.axes, default.design), listener=listen).run()
-print(
-    f"first step, from no workers: {first_step[0]:.1f} s; the default study: {time.monotonic() - start:.1f} s"
-)
+print(f"first step, from no workers: {first_step[0]:.1f} s; the default study: {time.monotonic() - start:.1f} s")
 print(*study.findings(), sep="\n")
 for row in study.comparisons:
     phases = sum(seconds for name, seconds in row.timing.phases.items() if name != "hidden")
@@ -61,6 +61,4 @@ each = seconds(lambda: comm["world"].all_to_all(x, [1, 1], [1, 1], Label("dispat
 for row in study.comparisons:
     calls = row.run.table("calls").query("rank == 0 and step == 3")["calls"].sum() + 5  # and the phases
     compute = sum(row.timing.phases[name] for name in ("reference", "forward", "backward", "optimizer"))
-    print(
-        f"{row.label}: {calls} records of {each * 1e6:.0f} µs are {calls * each / compute:.1%} of the step's compute"
-    )
+    print(f"{row.label}: {calls} records of {each * 1e6:.0f} µs are {calls * each / compute:.1%} of the step's compute")

@@ -20,13 +20,7 @@ def ours(**settings: object) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         run = wb.run(
             wb.Config(
-                model=MODEL,
-                data=DATA,
-                shuffle=False,
-                pairs_per_step=4,
-                max_steps=8,
-                output_dir=folder,
-                **settings,
+                model=MODEL, data=DATA, shuffle=False, pairs_per_step=4, max_steps=8, output_dir=folder, **settings
             )
         )
     wb.shutdown()

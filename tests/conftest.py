@@ -2,14 +2,17 @@ import json
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 
 from workbench import registry
-from workbench.runner import process
+from workbench.runner import pool, process
 
 # Before any test imports Paddle: the ranks' speed settings and their cache of compiled kernels.
 process.prepare(threads=2)
 del os.environ["OMP_NUM_THREADS"]  # ranks work out their own share
+# Starting ranks is most of what the engine's tests cost, so keep as many as half the memory holds.
+pool.WARM_RANKS = max(pool.WARM_RANKS, int(psutil.virtual_memory().total / 2 / 0.5e9))
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

@@ -52,9 +52,7 @@ def draw(seed):
 
 
 def verdict(config, folder):
-    twin = wb.Config(
-        **one_rank_twin(config), fused=False, dispatch=config.dispatch if config.capacity_factor else None
-    )
+    twin = wb.Config(**one_rank_twin(config), fused=False, dispatch=config.dispatch if config.capacity_factor else None)
     runs = [wb.run(one.replace(output_dir=folder)) for one in (twin, config)]
     assert [run.error for run in runs] == [None, None], config
     return parity.compare(*runs)

@@ -15,9 +15,7 @@ def worst_error(got, want):
     assert got.keys() == want.keys()
     floor = 1e-3 * np.sqrt(np.mean([np.sum(w**2) for w in want.values()]))
     assert floor > 0
-    return max(
-        (np.linalg.norm(got[name] - w) / max(np.linalg.norm(w), floor), name) for name, w in want.items()
-    )
+    return max((np.linalg.norm(got[name] - w) / max(np.linalg.norm(w), floor), name) for name, w in want.items())
 
 
 @functools.cache
@@ -32,9 +30,7 @@ def one_rank_twin(config):
 
 def assert_one_rank_gradient(**settings):
     config = wb.Config(**{"pairs_per_step": 5, **settings})
-    error, name = worst_error(
-        wb.gradients(config), _one_rank(json.dumps(one_rank_twin(config), sort_keys=True))
-    )
+    error, name = worst_error(wb.gradients(config), _one_rank(json.dumps(one_rank_twin(config), sort_keys=True)))
     assert error < 1e-4, name
 
 

@@ -26,9 +26,7 @@ def workbench(monkeypatch, capfd):
 def test_run_prints_one_document(workbench):
     Path("c.yaml").write_text("ranks: 2\nmax_steps: 9\n")
     run = json.loads(workbench("run", "c.yaml", *QUICK, "--json")[0])
-    assert (run["status"], run["config"]["expert_parallel_degree"]) == ("ok", 2) and run[
-        "peak_memory_bytes"
-    ] > 1e8
+    assert (run["status"], run["config"]["expert_parallel_degree"]) == ("ok", 2) and run["peak_memory_bytes"] > 1e8
     assert [step["step"] for step in run["steps"]] == [1, 2]
     assert run["steps"][0].keys() >= {"loss", "grad_norm", "seconds", "tokens"}
     assert run["comm"][0].keys() == {"rank", "purpose", "pass", "op", "calls", "bytes_sent"}
@@ -39,10 +37,7 @@ def test_ablate_and_report(workbench):
     out, _ = workbench("ablate", *QUICK, *axes, "--set", "rounds=0", "--set", "output_dir=my study", "--json")
     runs = json.loads(out)["runs"]
     assert [run["config"]["model_overrides"]["num_experts_per_tok"] for run in runs] == [1, 1, 2, 2]
-    assert all(
-        run["parity"]["verdict"] == "same" and run["speedup"].keys() >= {"ratio", "low", "high"}
-        for run in runs
-    )
+    assert all(run["parity"]["verdict"] == "same" and run["speedup"].keys() >= {"ratio", "low", "high"} for run in runs)
     workbench("report", "my study", "-o", "again.html")
     assert "top-1" in Path("again.html").read_text()
 
@@ -70,11 +65,7 @@ def test_score_and_data(workbench):
     assert list(row) == ["prompt_tokens", "chosen_tokens", "rejected_tokens", "chosen_logp", "rejected_logp"]
     assert (row["chosen_tokens"], row["rejected_tokens"]) == (3, 4)
     out, err = workbench("data", "p.csv", "--pairs")
-    assert json.loads(out) == {
-        "prompt": [{"role": "user", "content": "Hi"}],
-        "chosen": "NA",
-        "rejected": "007",
-    }
+    assert json.loads(out) == {"prompt": [{"role": "user", "content": "Hi"}], "chosen": "NA", "rejected": "007"}
     assert "p.csv:3" in err
 
 

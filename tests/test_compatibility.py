@@ -22,35 +22,23 @@ RELEASED = Path(__file__).parent / "released"
 
 def parameters(function):
     found = inspect.signature(function).parameters.values()
-    return [
-        f"{p.name}:{p.kind.name.lower()}" + ("" if p.default is p.empty else f"={p.default!r}") for p in found
-    ]
+    return [f"{p.name}:{p.kind.name.lower()}" + ("" if p.default is p.empty else f"={p.default!r}") for p in found]
 
 
 def surface():
     """Name -> its parameters, options or values."""
     found = {}
-    things = {
-        f"{module.__name__}.{name}": getattr(module, name)
-        for module in (wb, wb.ui)
-        for name in module.__all__
-    }
+    things = {f"{module.__name__}.{name}": getattr(module, name) for module in (wb, wb.ui) for name in module.__all__}
     for name, thing in (things | {"Exchange": Exchange, "Scores": Scores}).items():
-        plain = inspect.isfunction(thing) or (
-            inspect.isclass(thing) and "__init__" in vars(thing) and "." in name
-        )
+        plain = inspect.isfunction(thing) or (inspect.isclass(thing) and "__init__" in vars(thing) and "." in name)
         found[name] = parameters(thing) if plain else []
         if inspect.isclass(thing):
             for owner in (base for base in thing.__mro__ if base.__module__.startswith("workbench")):
                 for key, member in vars(owner).items():
                     if not key.startswith(("_", "model_")):
-                        found.setdefault(
-                            f"{name}.{key}", parameters(member) if inspect.isfunction(member) else []
-                        )
+                        found.setdefault(f"{name}.{key}", parameters(member) if inspect.isfunction(member) else [])
     for name, field in wb.Config.model_fields.items():
-        found[f"setting {name}"] = [
-            repr(value) for value in (field.default, *(wb.Config.choices(name) or ()))
-        ]
+        found[f"setting {name}"] = [repr(value) for value in (field.default, *(wb.Config.choices(name) or ()))]
     for name, command in typer.main.get_command(cli.app).commands.items():
         found[f"command {name}"] = [option for parameter in command.params for option in parameter.opts]
     found |= {f"table {name}": list(columns) for name, columns in COLUMNS.items()}
@@ -72,10 +60,7 @@ def test_public_names_and_signatures_still_hold():
 
 
 def test_a_format_1_study_opens_whole():
-    study, want = (
-        wb.load(RELEASED / "format-1"),
-        json.loads((RELEASED / "format-1" / "expected.json").read_text()),
-    )
+    study, want = (wb.load(RELEASED / "format-1"), json.loads((RELEASED / "format-1" / "expected.json").read_text()))
     assert (len(study), len(study.rounds), study.notices) == (2, 5, [])
     for row, saved in zip(study.comparisons, want, strict=True):
         assert row.run.steps["loss"].tolist() == saved["losses"]

@@ -36,10 +36,7 @@ from workbench.runner.plan import make_plan, variants
         ({"model": "tiny"}, "is not a preset"),
         ({"model_overrides.num_expert": 4}, "Did you mean 'num_experts'"),
         ({"model_overrides.hidden_size": 2**17}, "needs at least .* GB"),
-        (
-            {"model": "tiny-dense", "dispatch": "alltoallv"},
-            "would be ignored, because the model has no experts",
-        ),
+        ({"model": "tiny-dense", "dispatch": "alltoallv"}, "would be ignored, because the model has no experts"),
         ({"simpo_gamma": 1}, "the sigmoid loss does not read it"),
         ({"link": "1GbE"}, "there is one rank"),
         ({"trainer": "paddlenlp", "use_fused_rope": True}, "cannot apply"),
@@ -65,8 +62,7 @@ def test_effective_values_are_a_config_that_resolves_to_itself():
 
 def test_a_plan_drops_duplicates_and_explains_the_impossible():
     plan = make_plan(
-        wb.Config(),
-        {"ranks": [2, 5], "dispatch": ["alltoallv", "alltoall_padded"], "capacity_factor": [1, 2]},
+        wb.Config(), {"ranks": [2, 5], "dispatch": ["alltoallv", "alltoall_padded"], "capacity_factor": [1, 2]}
     )
     assert (len(plan.runs), plan.duplicates, len(plan.impossible)) == (3, 1, 4)
     assert plan.runs[0].unused["capacity_factor"] == "alltoallv drops nothing"
@@ -96,18 +92,12 @@ def test_transfers_queue_on_each_level_of_the_link():
 def test_speed_settings_suit_the_processor():
     assert "MKL_DEBUG_CPU_TYPE" in process.speed_settings("AuthenticAMD sse avx2")
     assert not any(
-        "MKL_DEBUG_CPU_TYPE" in process.speed_settings(cpu)
-        for cpu in ("GenuineIntel avx2", "AuthenticAMD sse", "")
+        "MKL_DEBUG_CPU_TYPE" in process.speed_settings(cpu) for cpu in ("GenuineIntel avx2", "AuthenticAMD sse", "")
     )
 
 
 WANTED = wb.Config(
-    learning_rate=1e-6,
-    lora=True,
-    seed=10,
-    loss_type="or",
-    output_dir="007",
-    model_overrides={"rms_norm_eps": 1e-5},
+    learning_rate=1e-6, lora=True, seed=10, loss_type="or", output_dir="007", model_overrides={"rms_norm_eps": 1e-5}
 )
 YAML = "# mine\nLearning-Rate: 1e-6\nLoRA: yes\nseed: 010\nloss_type: OR\n"
 YAML += "output_dir: 007\nmodel_overrides: {rms_norm_eps: 1e-5}\n"

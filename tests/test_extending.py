@@ -28,10 +28,7 @@ def test_the_documented_examples(cell):
     ):
         names = cell(block)
     assert names["run"].steps["loss"][0] == pytest.approx(1)
-    assert [names[study].comparisons[1].parity.verdict for study in ("dispatchers", "kernels")] == [
-        "same",
-        "same",
-    ]
+    assert [names[study].comparisons[1].parity.verdict for study in ("dispatchers", "kernels")] == ["same", "same"]
     built_in, own = names["dispatchers"]
     assert sent(own, purpose="dispatch") == sent(built_in, purpose="dispatch")
     assert "choice_by_choice" in wb.Config.choices("dispatch")
@@ -57,9 +54,7 @@ def mine(s):
 """
     for offset in (1.0, 2.0):
         cell(source.format(offset))
-        (run,) = wb.ablate(
-            wb.Config(model="tiny-dense", loss_type="mine", max_steps=1, rounds=0, output_dir="same")
-        )
+        (run,) = wb.ablate(wb.Config(model="tiny-dense", loss_type="mine", max_steps=1, rounds=0, output_dir="same"))
         assert run.steps["loss"][0] == pytest.approx(offset)
 
 
@@ -121,9 +116,7 @@ def test_a_loss_built_on_a_built_in_reads_its_settings_and_keeps_its_defaults():
     wb.register("loss", make(2))
     wb.register("loss", make(1), name="other", reads=["sft_loss_ratio"])
     settings = {"model": "tiny-dense", "max_steps": 1, "beta": 0.5, "sft_loss_ratio": 0.0}
-    own, built_in = (
-        finished(**settings, loss_type=name).steps["grad_norm"][0] for name in ("scaled", "sigmoid")
-    )
+    own, built_in = (finished(**settings, loss_type=name).steps["grad_norm"][0] for name in ("scaled", "sigmoid"))
     assert own == pytest.approx(2 * built_in)
     with pytest.raises(wb.InputError, match="'simpo' is a built-in"):
         wb.register("loss", make(1), name="SimPO")

@@ -18,8 +18,7 @@ def downloads_a_model(path):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    "path",
-    [pytest.param(p, id=p.stem, marks=[pytest.mark.models] * downloads_a_model(p)) for p in NOTEBOOKS],
+    "path", [pytest.param(p, id=p.stem, marks=[pytest.mark.models] * downloads_a_model(p)) for p in NOTEBOOKS]
 )
 def test_notebook_runs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)

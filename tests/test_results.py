@@ -17,11 +17,7 @@ from workbench.results import statistics, store
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     base = wb.Config(
-        model="tiny-dense",
-        max_steps=2,
-        pairs_per_step=2,
-        rounds=5,
-        output_dir=tmp_path_factory.mktemp("study"),
+        model="tiny-dense", max_steps=2, pairs_per_step=2, rounds=5, output_dir=tmp_path_factory.mktemp("study")
     )
     return wb.ablate(base, beta=[0.1, 0.5], recompute=[False, True])
 
@@ -38,13 +34,10 @@ def test_each_row_is_compared_with_the_first_of_the_same_mathematics(study):
 def test_rounds_are_shuffled_and_give_students_interval(study):
     assert len(study.rounds) == 5 and len({tuple(entry.timings) for entry in study.rounds}) > 1
     ratios = [
-        np.log(np.mean(r.timings[study[0].id].seconds) / np.mean(r.timings[study[1].id].seconds))
-        for r in study.rounds
+        np.log(np.mean(r.timings[study[0].id].seconds) / np.mean(r.timings[study[1].id].seconds)) for r in study.rounds
     ]
     test, found = stats.ttest_1samp(ratios, 0), study.comparisons[1].speedup
-    assert (found.low, found.high, found.p_value) == pytest.approx(
-        (*np.exp(test.confidence_interval()), test.pvalue)
-    )
+    assert (found.low, found.high, found.p_value) == pytest.approx((*np.exp(test.confidence_interval()), test.pvalue))
 
 
 def test_runs_that_were_timed_apart_get_no_interval(study):

@@ -42,9 +42,7 @@ def test_the_wheel_works_anywhere():
         python = install / "bin" / "python"
         subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", folder, ROOT], check=True)
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", install], check=True)
-        subprocess.run(
-            [UV, "pip", "install", "--quiet", "--python", python, *Path(folder).glob("*.whl")], check=True
-        )
+        subprocess.run([UV, "pip", "install", "--quiet", "--python", python, *Path(folder).glob("*.whl")], check=True)
         work.mkdir()
         work.chmod(0o777)
         command = [python, "-c", USE]

@@ -15,7 +15,7 @@ from workbench.results.study import Study
 from workbench.runner.collector import Collector
 from workbench.runner.experiment import Experiment, execute
 from workbench.runner.job import Job
-from workbench.runner.plan import Design, Plan, make_plan
+from workbench.runner.plan import Design, Plan, join_axes, make_plan
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,9 +33,7 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[Experiment, bool], None]]:
         def show(experiment: Experiment, _changed: bool) -> None:
             progress = experiment.progress
             bar.total = progress.total
-            bar.set_description(
-                f"round {progress.round}" if progress.round else progress.stage, refresh=False
-            )
+            bar.set_description(f"round {progress.round}" if progress.round else progress.stage, refresh=False)
             bar.update(progress.done - bar.n)
 
         yield show
@@ -54,9 +52,7 @@ def _one(config: Any) -> Config:
 
 def _untrained(config: Any) -> Config:
     if path := _one(config).resume_from_checkpoint:
-        raise refuse(
-            "resume_from_checkpoint", path, "this runs `model` as it is; export the weights, and name them"
-        )
+        raise refuse("resume_from_checkpoint", path, "this runs `model` as it is; export the weights, and name them")
     return config
 
 
@@ -74,13 +70,8 @@ def ablate(
     Axes are keywords, or items of `vary` (which can take `"model_overrides.num_experts_per_tok"`).
     Finished runs in the study's folder are not run again, unless `fresh`.
     """
-    if not isinstance(vary or {}, Mapping):
-        raise InputError(f"vary={vary!r}: axes are a mapping, such as {{'ranks': [1, 2]}}")
-    if twice := (vary or {}).keys() & axes.keys():
-        raise InputError(f"{min(twice)} is given as an axis twice")
-    return _carry_out(
-        make_plan(Config() if base is None else base, {**(vary or {}), **axes}, design), progress, fresh=fresh
-    )
+    plan = make_plan(Config() if base is None else base, join_axes(vary, axes), design)
+    return _carry_out(plan, progress, fresh=fresh)
 
 
 def score(config: Config) -> "pd.DataFrame":
@@ -92,9 +83,7 @@ def score(config: Config) -> "pd.DataFrame":
 
     if _untrained(config).trainer != "native":
         raise refuse("trainer", config.trainer, "scoring always runs the native decoder. Leave it out")
-    job = Job(
-        make_plan(config.replace(eval_data=None, eval_steps=None), trains=False).runs[0], each_pair_once=True
-    )
+    job = Job(make_plan(config.replace(eval_data=None, eval_steps=None), trains=False).runs[0], each_pair_once=True)
     collector = Collector(job)
     execute(job, job.message("score"), collector)
     sums = collector.preferences.responses(job.schedule.order, collector.scores["policy"])
@@ -144,9 +133,7 @@ def register(
     if kind == "kernel" and replaces not in KERNELS:
         raise InputError(f"a kernel needs replaces= to name its toggle. {suggest(str(replaces), KERNELS)}")
     if unknown := set(reads or ()) - Config.settings().keys():
-        raise InputError(
-            f"reads: {min(unknown)!r} is not a setting. {suggest(min(unknown), Config.settings())}"
-        )
+        raise InputError(f"reads: {min(unknown)!r} is not a setting. {suggest(min(unknown), Config.settings())}")
     registry.add(
         kind, function, name or function.__name__, reads,
         reference=reference, coupled=coupled, replaces=KERNELS.get(replaces or ""),

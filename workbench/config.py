@@ -44,9 +44,7 @@ def _among(values: Any) -> Callable[[], list[Any]]:
 class Config(pydantic.BaseModel):
     """The settings of one run. See docs/config.md, or `Config.settings()`."""
 
-    model_config = pydantic.ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=()
-    )
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
     # fmt: off
     model: str = _model("tiny-moe", "Model", "A preset, a folder, or a name on the Hugging Face hub.",
@@ -216,6 +214,10 @@ class Config(pydantic.BaseModel):
     def losses(self) -> tuple[str, ...]:
         return (self.loss_type,) if isinstance(self.loss_type, str) else self.loss_type
 
+    @property
+    def ranks_per_host(self) -> int:
+        return max(1, self.ranks // len(self.hosts)) if self.hosts else self.ranks
+
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{key}={value!r}' for key, value in self.given().items())})"
 
@@ -280,9 +282,7 @@ class Config(pydantic.BaseModel):
             raise impossible("loss_weights", self.loss_weights, f"needs one weight for each of {self.losses}")
         tensor, pipeline = self.tensor_parallel_degree, self.pipeline_parallel_degree
         if self.ranks % (tensor * pipeline):
-            problem = (
-                f"is not a multiple of tensor_parallel_degree {tensor} × pipeline_parallel_degree {pipeline}"
-            )
+            problem = f"is not a multiple of tensor_parallel_degree {tensor} × pipeline_parallel_degree {pipeline}"
             raise impossible("ranks", self.ranks, f"{problem}; use {tensor * pipeline} or a multiple")
         for field, whole, what in (
             ("expert_parallel_degree", self.ranks // pipeline, "ranks of a stage"),

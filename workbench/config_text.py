@@ -73,9 +73,7 @@ def _convert(node: yaml.Node, key: str, origin: str, budget: list[int], depth: i
     for name_node, value in node.value:
         name = str(name_node.value) if key else key_name(str(name_node.value))
         if name in found:
-            raise ConfigError(
-                f"{origin}, line {name_node.start_mark.line + 1}: {name} is given twice; keep one"
-            )
+            raise ConfigError(f"{origin}, line {name_node.start_mark.line + 1}: {name} is given twice; keep one")
         found[name] = _convert(value, key or name, origin, budget, depth + 1)
     return found
 
@@ -89,9 +87,7 @@ def _parse(text: str, origin: str, key: str = "") -> Any:
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise ConfigError(
-            f"{origin}{where}: not JSON or YAML ({getattr(error, 'problem', None) or error})"
-        ) from None
+        raise ConfigError(f"{origin}{where}: not JSON or YAML ({getattr(error, 'problem', None) or error})") from None
     return {} if node is None else _convert(node, key, origin, [100_000])
 
 
@@ -113,7 +109,7 @@ def load_config(path: str | os.PathLike[str] | None, /, **changes: Any) -> Confi
     """A JSON or YAML file of settings, or PaddleNLP's dpo_argument.json, with any changes on top."""
     values = read_values(path) if path else {}
     if values.keys() - Config.settings().keys():
-        from workbench.handoff.launch_file import is_launch_file, read_launch_file
+        from workbench.handoff.launch_import import is_launch_file, read_launch_file
 
         if is_launch_file(values):
             config, left = read_launch_file(values)

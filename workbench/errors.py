@@ -35,3 +35,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from {', '.join(known)}." if len(known) <= 24 else "See docs/config.md."
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

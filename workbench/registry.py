@@ -89,16 +89,10 @@ listeners: list[Callable[[], None]] = []
 
 
 # Helpers that read a setting on a user's behalf.
-_IMPLIES = {
-    "margin": "f_divergence_type",
-    "margin_per_token": "f_divergence_type",
-    "smoothed": "label_smoothing",
-}
+_IMPLIES = {"margin": "f_divergence_type", "margin_per_token": "f_divergence_type", "smoothed": "label_smoothing"}
 
 
-def add(
-    kind: Kind, function: Callable[..., Any], name: str, reads: Iterable[str] | None, **flags: Any
-) -> None:
+def add(kind: Kind, function: Callable[..., Any], name: str, reads: Iterable[str] | None, **flags: Any) -> None:
     if kind not in TABLES:
         raise InputError(f"cannot register a {kind!r}. {suggest(str(kind), TABLES)}")
     for taken, entry in TABLES[kind].items():  # settings are read in any case

@@ -61,10 +61,7 @@ class Resolved:
         used = [("loss", name) for name in c.losses] + [("dispatcher", c.dispatch)]
         used += [("kernel", getattr(c, toggle)) for toggle in KERNELS]
         rows = [
-            (kind, name, table.get(name))
-            for kind, table in registry.TABLES.items()
-            for k, name in used
-            if k == kind
+            (kind, name, table.get(name)) for kind, table in registry.TABLES.items() for k, name in used if k == kind
         ]
         return [
             {"kind": kind, "name": name, "entry": dataclasses.asdict(entry)}
@@ -99,13 +96,7 @@ def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str
         yield ["num_train_epochs"], "max_steps is given"
     if c.eval_data is None:
         yield ["eval_steps"], "there is no eval_data"
-    dispatch = [
-        "dispatch",
-        "capacity_factor",
-        "dual_batch_overlap",
-        "expert_parallel_degree",
-        "use_fused_moe_permute",
-    ]
+    dispatch = ["dispatch", "capacity_factor", "dual_batch_overlap", "expert_parallel_degree", "use_fused_moe_permute"]
     if not model.experts:
         yield [*dispatch, "record_routing", "router_aux_loss_coef"], "the model has no experts"
     if c.trainer == "paddlenlp":
@@ -119,10 +110,7 @@ def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str
     if 1 in (c.tensor_parallel_degree, c.pipeline_parallel_degree):
         yield ["partial_send_recv"], "it needs both tensor and pipeline parallelism"
     if c.ranks == 1:
-        yield (
-            ["link", "intra_node_link", "ranks_per_node", "sharding", "backend", "hosts"],
-            "there is one rank",
-        )
+        yield (["link", "intra_node_link", "ranks_per_node", "sharding", "backend", "hosts"], "there is one rank")
     if c.ranks == c.pipeline_parallel_degree and not model.tied:
         yield ["sharding"], "no two ranks hold the same weights"
     if (c.ranks_per_node or 1) == 1:
@@ -136,9 +124,7 @@ def unavailable(c: Config) -> dict[str, str]:
     if c.trainer == "paddlenlp":
         return dict.fromkeys(KERNELS, _ON_CPU) | {"use_fused_adamw": "PaddleNLP runs Paddle's own AdamW"}
     if c.tensor_parallel_degree > 1 and not c.tensor_parallel_output:
-        return {
-            "use_fused_head_and_loss_fn": "tensor_parallel_output=False gathers the logits that it never builds"
-        }
+        return {"use_fused_head_and_loss_fn": "tensor_parallel_output=False gathers the logits that it never builds"}
     return {}
 
 
@@ -148,45 +134,27 @@ def _refusals(c: Config, model: Architecture) -> Iterator[tuple[str, str]]:
     if c.dtype == "float16":
         yield "dtype", "needs loss scaling, which is not implemented; use float32, or bfloat16 on a GPU"
     if c.dtype == "bfloat16" and c.device == "cpu":
-        yield (
-            "dtype",
-            "Paddle has no bfloat16 matrix product on CPU; use float32 (bfloat16 files are widened)",
-        )
+        yield ("dtype", "Paddle has no bfloat16 matrix product on CPU; use float32 (bfloat16 files are widened)")
     if c.device == "gpu" and c.backend == "mpi":
         yield "backend", "the MPI library here cannot read GPU memory; use paddle"
     if c.hosts and c.backend == "paddle":
-        yield (
-            "hosts",
-            "only MPI starts ranks on other hosts; start backend='paddle' with paddle.distributed.launch",
-        )
+        yield ("hosts", "only MPI starts ranks on other hosts; start backend='paddle' with paddle.distributed.launch")
     if c.hosts and c.ranks % len(c.hosts):
         yield "hosts", f"cannot take equal shares of {c.ranks} ranks"
     if (c.hosts or c.backend == "paddle") and (c.link or c.intra_node_link):
-        yield (
-            "link" if c.link else "intra_node_link",
-            "links are emulated on one machine's clock, with backend='mpi'",
-        )
+        yield ("link" if c.link else "intra_node_link", "links are emulated on one machine's clock, with backend='mpi'")
     if (c.max_prompt_len or 0) > c.max_seq_len - 2:
         yield "max_prompt_len", f"leaves no room for two responses in max_seq_len {c.max_seq_len}"
     if model.sliding_window and c.max_seq_len > model.sliding_window:
-        yield (
-            "max_seq_len",
-            f"sliding-window attention is not implemented; stay within {model.sliding_window}",
-        )
+        yield ("max_seq_len", f"sliding-window attention is not implemented; stay within {model.sliding_window}")
     if c.model in PRESETS and model.vocab < PRESETS[c.model]["vocab_size"]:
         yield "model_overrides", f"the byte tokenizer needs a vocab_size of {PRESETS[c.model]['vocab_size']}"
     if model.kv_heads % tensor:
         yield "tensor_parallel_degree", f"must divide the model's {model.kv_heads} key-value heads"
     if model.output_bias and tensor > 1:
-        yield (
-            "tensor_parallel_degree",
-            "a bias on the attention output (attention_bias) cannot be split; use 1",
-        )
+        yield ("tensor_parallel_degree", "a bias on the attention output (attention_bias) cannot be split; use 1")
     if c.capacity_factor and c.precompute_reference:
-        yield (
-            "precompute_reference",
-            "with capacity_factor, a pair's score depends on its batch; leave one out",
-        )
+        yield ("precompute_reference", "with capacity_factor, a pair's score depends on its batch; leave one out")
     if c.pipeline_parallel_degree > model.layers:
         yield "pipeline_parallel_degree", f"is more than the model's {model.layers} layers"
     if model.experts % (c.expert_parallel_degree or 1):
@@ -202,17 +170,10 @@ def _refusals(c: Config, model: Architecture) -> Iterator[tuple[str, str]]:
     if c.f_divergence_type == "alpha_divergence" and c.f_alpha_divergence_coef == 1:
         yield "f_alpha_divergence_coef", "at 1 the divergence is reverse_kl; ask for that"
     for name in c.losses:
-        if (
-            c.reference_free
-            and registry.LOSSES[name].reference
-            and "reference_free" not in registry.LOSSES[name].reads
-        ):
+        if c.reference_free and registry.LOSSES[name].reference and "reference_free" not in registry.LOSSES[name].reads:
             yield "reference_free", f"{name} needs the reference; take it out of the list"
     if c.ref_model_update_steps and (c.lora or c.precompute_reference):
-        yield (
-            "ref_model_update_steps",
-            f"with {'lora' if c.lora else 'precompute_reference'} the reference is fixed",
-        )
+        yield ("ref_model_update_steps", f"with {'lora' if c.lora else 'precompute_reference'} the reference is fixed")
     only_routed_mlps = not model.shared_width and len(model.moe_layers) == model.layers
     if c.lora and only_routed_mlps and {*c.lora_target_modules} <= {"gate_proj", "up_proj", "down_proj"}:
         yield "lora_target_modules", "routed experts get no adapters; name an attention projection"
@@ -228,7 +189,6 @@ def _refusals(c: Config, model: Architecture) -> Iterator[tuple[str, str]]:
 
 def _implied(c: Config) -> dict[str, Any]:
     """Values for the fields whose default depends on others."""
-    per_host = max(1, c.ranks // len(c.hosts or "."))
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return {
         "max_prompt_len": c.max_seq_len // 2,
@@ -238,17 +198,15 @@ def _implied(c: Config) -> dict[str, Any]:
         "lora_alpha": 2.0 * c.lora_rank,
         "expert_parallel_degree": c.ranks // c.pipeline_parallel_degree,
         "backend": "paddle" if c.device == "gpu" else "mpi",
-        "threads": int(asked) if asked.isdecimal() and int(asked) else max(1, cores() // per_host),
-        "ranks_per_node": per_host if c.hosts else 1,
+        "threads": int(asked) if asked.isdecimal() and int(asked) else max(1, cores() // c.ranks_per_host),
+        "ranks_per_node": c.ranks_per_host if c.hosts else 1,
         **{toggle: c.fused and toggle not in unavailable(c) for toggle in TOGGLES},
     }
 
 
 def resolve(given: Config, architecture: Architecture | None = None) -> Resolved:
     """Applies the rules, or raises a ConfigError. Reads the model's config.json unless given its shape."""
-    model = architecture or read_architecture(
-        find_model(given.model).config, given.model_overrides, given.model
-    )
+    model = architecture or read_architecture(find_model(given.model).config, given.model_overrides, given.model)
     unused: dict[str, str] = {}
     for fields, reason in _unused(given, model):
         unused = dict.fromkeys(fields, reason) | unused

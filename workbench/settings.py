@@ -31,19 +31,13 @@ class Setting:
     kernel: str | None = None  # a toggle's module in workbench_kernels
 
 
-def declare(default: Any, setting: Setting, **limits: Any) -> Any:
-    field = pydantic.Field(default, title=setting.label, description=setting.help, **limits)
-    field.metadata.append(setting)
-    return field
-
-
 def group(name: Group, *, mathematics: bool = False) -> Callable[..., Any]:
     """Returns the function that declares fields of one group."""
 
     def field(default: Any, label: str, help: str, **options: Any) -> Any:
         limits = {key: options.pop(key) for key in ("gt", "ge", "lt", "le") if key in options}
-        return declare(
-            default, Setting(name, label, help, **{"mathematics": mathematics, **options}), **limits
-        )
+        declared = pydantic.Field(default, title=label, description=help, **limits)
+        declared.metadata.append(Setting(name, label, help, **{"mathematics": mathematics, **options}))
+        return declared
 
     return field

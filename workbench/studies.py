@@ -50,12 +50,7 @@ STUDIES: dict[str, Recipe] = {
         "Time against memory",
         "What do recomputation, micro-batches, a shared prompt and packing each cost or save?",
         Config(max_steps=4),
-        {
-            "recompute": [False, True],
-            "micro_batches": [1, 4],
-            "share_prompt": [True, False],
-            "packing": [True, False],
-        },
+        {"recompute": [False, True], "micro_batches": [1, 4], "share_prompt": [True, False], "packing": [True, False]},
         "one-at-a-time",
     ),
     "splitting": Recipe(

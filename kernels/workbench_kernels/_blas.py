@@ -120,9 +120,7 @@ def multiply(blas: Blas, a: Array, b: Array, c: Array, form: int, beta: float) -
 
 
 @serial
-def multiply_part(
-    blas: Blas, a: Array, b: Array, c: Array, form: int, beta: float, part: int, parts: int
-) -> None:
+def multiply_part(blas: Blas, a: Array, b: Array, c: Array, form: int, beta: float, part: int, parts: int) -> None:
     """One thread's part of a product: a band of c, cut across its longer side."""
     if c.shape[0] >= c.shape[1]:
         lo, hi = share(c.shape[0], part, parts)

@@ -66,9 +66,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, segments: attention.Segments, sc
     sizes, parts = np.diff(cuts).tolist(), []
     for (lo, hi), *qkv in zip(itertools.pairwise(cuts), *(x.split(sizes) for x in (q, k, v)), strict=True):
         spans = segments.spans[(segments.spans[:, 0] >= lo) & (segments.spans[:, 1] <= hi)]
-        parts.append(
-            attention.plain(qkv[0], qkv[1], qkv[2], attention.Segments(np.maximum(spans - lo, 0)), scale)
-        )
+        parts.append(attention.plain(qkv[0], qkv[1], qkv[2], attention.Segments(np.maximum(spans - lo, 0)), scale))
     return paddle.concat(parts)
 
 
@@ -100,12 +98,7 @@ def _head(hidden: Tensor, weight: Tensor, rows: Array, labels: Array, scale: flo
 
 
 def _moe_permute(
-    x: Tensor,
-    groups: Array,
-    weights: Tensor | None,
-    n_groups: int,
-    work: moe_permute.Work,
-    capacity: int | None = None,
+    x: Tensor, groups: Array, weights: Tensor | None, n_groups: int, work: moe_permute.Work, capacity: int | None = None
 ) -> Tensor:
     """Gathers both ways, one copy at a time: no atomic adds, and no [copies, width] of weighted rows."""
 
@@ -118,8 +111,7 @@ def _moe_permute(
     order = moe_permute.sort(groups, n_groups, capacity)
     y = with_zero_row(work(gather(with_zero_row(x), order.token), order))
     copies = (
-        gather(y, rows) * (1.0 if weights is None else weights[:, j : j + 1])
-        for j, rows in enumerate(order.row.T)
+        gather(y, rows) * (1.0 if weights is None else weights[:, j : j + 1]) for j, rows in enumerate(order.row.T)
     )
     return sum(copies, paddle.zeros([len(groups), y.shape[1]], y.dtype))
 

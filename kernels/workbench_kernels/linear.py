@@ -67,9 +67,7 @@ def _forward(blas: Blas, x: Array, w: Array, bounds: Array, beta: float, y: Arra
 
 
 @threaded
-def _backward(
-    blas: Blas, x: Array, w: Array, bounds: Array, dy: Array, dx: Array, dw: Array, parts: int
-) -> None:
+def _backward(blas: Blas, x: Array, w: Array, bounds: Array, dy: Array, dx: Array, dw: Array, parts: int) -> None:
     """An empty `dx` or `dw` is not wanted."""
     for thread in prange(parts):
         for e in range(len(w)):

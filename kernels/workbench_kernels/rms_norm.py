@@ -65,9 +65,7 @@ class _RmsNorm(PyLayer):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensor()
         (dx, dx_buffer), (dw, dw_buffer) = empty(x.shape), empty(weight.shape)
-        rows, dy_rows, dx_rows = (
-            array.reshape(-1, x.shape[-1]) for array in (floats(x), floats(dy), dx_buffer)
-        )
+        rows, dy_rows, dx_rows = (array.reshape(-1, x.shape[-1]) for array in (floats(x), floats(dy), dx_buffer))
         sums = np.zeros((threads(), x.shape[-1]), f32)
         _backward(rows, floats(weight), ctx.scales, dy_rows, dx_rows, sums)
         sums.sum(axis=0, out=dw_buffer)

@@ -57,8 +57,7 @@ def test_every_container_gives_the_same_pairs(load, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "lines"),
-    [("windows.jsonl", [1, 3, 5]), ("indented.json", [2, 7, 12]), ("titled.CSV", [4, 5, 6])],
+    ("name", "lines"), [("windows.jsonl", [1, 3, 5]), ("indented.json", [2, 7, 12]), ("titled.CSV", [4, 5, 6])]
 )
 def test_origins_are_lines_of_the_file(load, name, lines):
     assert [pair.origin for pair in load(FILES[name], name).pairs] == [f"{name}:{line}" for line in lines]

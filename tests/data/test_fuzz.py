@@ -17,12 +17,8 @@ pytestmark = pytest.mark.timeout(120)
 fuzz = settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 KEYS = ["prompt", "chosen", "rejected"]
-WORDS = st.sampled_from(
-    ["user", "assistant", "function_call", "a b", "a c", "", "[1]", "Human: a\n\nAssistant: b"]
-)
-FIELDS = st.sampled_from(
-    ["role", "content", "from", "value", "type", "tool_calls", "function", "name", "messages"]
-)
+WORDS = st.sampled_from(["user", "assistant", "function_call", "a b", "a c", "", "[1]", "Human: a\n\nAssistant: b"])
+FIELDS = st.sampled_from(["role", "content", "from", "value", "type", "tool_calls", "function", "name", "messages"])
 MESSAGES = st.fixed_dictionaries({"role": st.sampled_from(["system", "user", "assistant"]), "content": WORDS})
 VALUES = st.recursive(
     WORDS | MESSAGES | st.none() | st.booleans() | st.integers(0, 2) | st.floats(),

@@ -45,10 +45,7 @@ CASES = {
     "messages beside whole lists": ({"messages": [ASK, GOOD]} | WHOLE, [ASK]),
     "HH": ({key: TRANSCRIPT + text for key, text in TEXTS.items()}, [*HISTORY, ASK]),
     "ranked": ({"src": ["Hi", "Sky colour?"], "tgt": ["Hello"]} | RANKED, [*HISTORY, ASK]),
-    "second ranked higher": (
-        {"src": "Sky colour?", "response": [["It is red"], ["It is"]], "sort": [0, 1]},
-        [ASK],
-    ),
+    "second ranked higher": ({"src": "Sky colour?", "response": [["It is red"], ["It is"]], "sort": [0, 1]}, [ASK]),
     "ranked system": ({"system": "Be brief.", "src": ["Sky colour?"], "tgt": []} | RANKED, [SYSTEM, ASK]),
     "is_system": ({"is_system": 1, "src": ["Be brief.", "Sky colour?"], "tgt": [""]} | RANKED, [SYSTEM, ASK]),
     "chosen_response": ({"messages": [ASK], "chosen_response": "It is", "rejected_response": [BAD]}, [ASK]),
@@ -70,10 +67,7 @@ CASES = {
     ),
     "Orca": ({"system": "Be brief.", "question": "Sky colour?"} | TEXTS, [SYSTEM, ASK]),
     "input": ({"system": "", "input": "Sky colour?"} | TEXTS, [ASK]),
-    "OpenAI": (
-        {"input": {"messages": [ASK]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
-        [ASK],
-    ),
+    "OpenAI": ({"input": {"messages": [ASK]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]}, [ASK]),
     "key case": ({" Prompt": "Sky colour?", "chosenResponse": "It is", "REJECTED": "It is red"}, [ASK]),
 }
 
@@ -112,9 +106,7 @@ def test_pairs_with_no_preference_are_skipped_with_their_line(load):
     good = {"prompt": "Sky colour?"} | TEXTS
     tie = {"src": "Sky colour?"} | RANKED | {"sort": [1, 1]}
     same = {"chosen": [ASK, GOOD], "rejected": [ASK, GOOD]}
-    dataset = load(
-        [good, good | {"rejected": "It is"}, good | {"chosen": " "}, good | {"prompt": None}, tie, same]
-    )
+    dataset = load([good, good | {"rejected": "It is"}, good | {"chosen": " "}, good | {"prompt": None}, tie, same])
     assert [pair.origin for pair in dataset.pairs] == ["pairs.jsonl:1"]
     assert dataset.skipped == [
         ("pairs.jsonl:2", "the replies are identical"),
@@ -133,9 +125,7 @@ def test_tool_calls_have_one_form(load):
         {"from": "function_call", "value": json.dumps(call)},
     ]
     records = [{"prompt": [ASK], "chosen": r, "rejected": BAD, "tools": json.dumps(tools)} for r in replies]
-    expected = Pair(
-        [ASK], [said("assistant", "") | {"tool_calls": [quoted | {"function": call}]}], [BAD], tools
-    )
+    expected = Pair([ASK], [said("assistant", "") | {"tool_calls": [quoted | {"function": call}]}], [BAD], tools)
     assert load(records).pairs == [expected, expected]
     assert pair_record(expected) == {"prompt": [ASK], "chosen": json.dumps(call), "rejected": "It is red"}
 
@@ -206,9 +196,7 @@ def test_public_files(shared, name, count, chosen, rejected):
 
     path = shared / "preferences" / name
     raw = path.read_bytes()
-    records = (
-        json.loads(raw) if path.suffix == ".json" else map(json.loads, filter(bytes.strip, raw.splitlines()))
-    )
+    records = json.loads(raw) if path.suffix == ".json" else map(json.loads, filter(bytes.strip, raw.splitlines()))
     pairs = read_pairs(str(path)).pairs
     assert len(pairs) == count
     assert all(pair.prompt[-1]["role"] == "user" for pair in pairs)
@@ -220,11 +208,6 @@ def test_public_files(shared, name, count, chosen, rejected):
 def test_public_transcripts(shared):
     dataset = read_pairs(str(shared / "preferences/hh_helpful_base_test.jsonl.gz"))
     assert (len(dataset), dataset.layout) == (2348, "HH transcripts")
-    assert (
-        sorted(s.reason for s in dataset.skipped)
-        == ["a reply is empty"] * 4 + ["the replies are identical"] * 2
-    )
+    assert sorted(s.reason for s in dataset.skipped) == ["a reply is empty"] * 4 + ["the replies are identical"] * 2
     assert sum("\n\nAssistant:" in p.chosen_text + p.rejected_text for p in dataset.pairs) == 9
-    assert all(
-        p in dataset.pairs[:100] for p in read_pairs(str(shared / "preferences/hh_bench_32.jsonl")).pairs
-    )
+    assert all(p in dataset.pairs[:100] for p in read_pairs(str(shared / "preferences/hh_bench_32.jsonl")).pairs)

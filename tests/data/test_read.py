@@ -65,9 +65,7 @@ def test_a_saved_dataset_is_a_folder(tmp_path, load):
 
 def test_hub_names_choose_subset_and_split(monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda *names, split: calls.append((*names, split)) or RECORDS
-    )
+    monkeypatch.setattr(datasets, "load_dataset", lambda *names, split: calls.append((*names, split)) or RECORDS)
     assert [len(read_pairs(name)) for name in ("me/set", "me/set:test", "me/set:en:dev")] == [2, 2, 2]
     assert calls == [("me/set", "train"), ("me/set", "test"), ("me/set", "en", "dev")]
 
@@ -90,7 +88,5 @@ def test_a_result_is_kept_until_the_file_changes(tmp_path):
 
 def test_importing_loads_no_heavy_library():
     heavy = {"paddle", "pandas", "pyarrow", "datasets", "tokenizers", "jinja2"}
-    code = (
-        f"import sys, workbench.data.read, workbench.data.summary; print(sorted({heavy} & set(sys.modules)))"
-    )
+    code = f"import sys, workbench.data.read, workbench.data.summary; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -4,9 +4,7 @@ from workbench.data.text import decode
 from workbench.errors import InputError
 
 
-@pytest.mark.parametrize(
-    "codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030"]
-)
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030"])
 def test_encodings(codec):
     assert decode("beta: 0.1 # 偏好强度\n".encode(codec), "a") == "beta: 0.1 # 偏好强度\n"
 

@@ -63,10 +63,7 @@ def test_byte_tokenizer():
         ({"bos_token": "<s>"}, "hi"),
         ({"bos_token": "<s>", "add_bos_token": True}, "<s>hi"),
         ({"chat_template": TURNS}, "hi</s>"),
-        (
-            {"bos_token": "<s>", "add_bos_token": True, "chat_template": "{{ bos_token }}" + TURNS},
-            "<s>hi</s>",
-        ),
+        ({"bos_token": "<s>", "add_bos_token": True, "chat_template": "{{ bos_token }}" + TURNS}, "<s>hi</s>"),
     ],
 )
 def test_one_closing_token_and_at_most_one_bos(folder, settings, prompt):
@@ -119,9 +116,7 @@ def test_tools_reach_a_template_or_else_the_text():
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}
     plain = pair("q")
     calling = Pair(plain.prompt, [call], plain.rejected, [{"name": "f"}])
-    aware = (
-        "{{ tools | length }}{% for m in messages %}{{ m.content }}{{ m.tool_calls | length }}{% endfor %}"
-    )
+    aware = "{{ tools | length }}{% for m in messages %}{{ m.content }}{{ m.tool_calls | length }}{% endfor %}"
     assert texts(load_tokenizer(None, aware), calling) == ["1q0", "1", "no0"]
     assert texts(load_tokenizer(None), calling)[:2] == [
         '<|bos|>{"name": "f"}<|user|>q<|assistant|>',
@@ -163,9 +158,7 @@ def test_a_bad_template_is_refused(template, cause, monkeypatch):
 def test_cuts_take_old_turns_then_the_prompt_then_the_replies(limits, expected):
     tokenizer, long = load_tokenizer(None), pair("q1", "a1", "q2", "a2", "last", system="S")
     signs = dict(zip(range(256, 260), "^$><", strict=True))
-    assert (
-        "|".join("".join(signs.get(i, chr(i)) for i in p) for p in ids(tokenizer, long, *limits)) == expected
-    )
+    assert "|".join("".join(signs.get(i, chr(i)) for i in p) for p in ids(tokenizer, long, *limits)) == expected
     assert tokenizer.encode(long, *limits).cut == 29 - (len(expected) - 2)
 
 

@@ -90,18 +90,11 @@ def layer_cases(comm, seeds):
         top_k = int(rng.choice([1, 2, experts]))
         counts = rng.choice([0, 0, 1, 7, 30], (n, 1 + overlap))
         counts[rng.integers(n), 0] += 1
-        favour = rng.choice([0.0, 100.0]) * (
-            np.arange(experts) == rng.integers(experts)
-        )  # all tokens to one expert
+        favour = rng.choice([0.0, 100.0]) * (np.arange(experts) == rng.integers(experts))  # all tokens to one expert
         total = counts.sum()
         chosen = np.argsort(-rng.random((total, experts)) - favour, axis=1)[:, :top_k]
         x, weights, slope = (rng.standard_normal((total, width), np.float32) for width in (16, top_k, 16))
-        shape = {
-            "hidden_size": 16,
-            "num_experts": experts,
-            "num_experts_per_tok": top_k,
-            "initializer_range": 0.3,
-        }
+        shape = {"hidden_size": 16, "num_experts": experts, "num_experts_per_tok": top_k, "initializer_range": 0.3}
 
         def block(name, group, fused=fused, shape=shape, overlap=overlap):
             resolved = rules.resolve(
@@ -125,15 +118,9 @@ def layer_cases(comm, seeds):
         halves = [slice(end - count, end) for end, count in zip(ends, counts[me], strict=True)]
 
         for name in registry.DISPATCHERS:
-            (layer, held), inputs, outputs = (
-                block(name, comm["expert"]),
-                [leaves(rows) for rows in halves],
-                {},
-            )
+            (layer, held), inputs, outputs = (block(name, comm["expert"]), [leaves(rows) for rows in halves], {})
 
-            def forward(
-                half, layer=layer, inputs=inputs, outputs=outputs, halves=halves, chosen=chosen, slope=slope
-            ):
+            def forward(half, layer=layer, inputs=inputs, outputs=outputs, halves=halves, chosen=chosen, slope=slope):
                 outputs[half] = layer.dispatch(inputs[half][0], chosen[halves[half]], inputs[half][1])[0]
                 tapes.current().add_loss((outputs[half] * paddle.to_tensor(slope[halves[half]])).sum())
 
@@ -151,9 +138,7 @@ def layer_cases(comm, seeds):
                 pairs = [(held[0].value.grad, np.concatenate([gate, up], axis=1)), (held[1].value.grad, down)]
             for half, rows in enumerate(halves):
                 pairs += [(outputs[half], want.numpy()[rows])]
-                pairs += [
-                    (got.grad, leaf.grad.numpy()[rows]) for got, leaf in zip(inputs[half], whole, strict=True)
-                ]
+                pairs += [(got.grad, leaf.grad.numpy()[rows]) for got, leaf in zip(inputs[half], whole, strict=True)]
             for got, expected in pairs:
                 error = np.linalg.norm((0 if got is None else got.numpy()) - expected)
                 assert error <= 1e-4 * np.linalg.norm(expected), (seed, name, counts)

@@ -1,5 +1,6 @@
 """Resuming gives the run that was never interrupted."""
 
+import datetime
 import os
 import random
 import signal
@@ -11,6 +12,7 @@ import pytest
 
 import workbench as wb
 from support import finished, sent
+from workbench.data import tokens
 from workbench.model.architecture import Architecture
 from workbench.results.checkpoints import Checkpoint
 from workbench.runner import pool
@@ -19,9 +21,7 @@ from workbench.runner.launch import Launch
 from workbench.runner.plan import make_plan
 
 # Eight pairs, three a step: step 4 is in the middle of the second epoch.
-DATA = [
-    {"prompt": f"Count to {n}.", "chosen": "Sure: " + "1" * n, "rejected": "No." + "!" * n} for n in range(8)
-]
+DATA = [{"prompt": f"Count to {n}.", "chosen": "Sure: " + "1" * n, "rejected": "No." + "!" * n} for n in range(8)]
 BASE = {
     "data": DATA,
     "pairs_per_step": 3,
@@ -148,7 +148,15 @@ def test_a_second_stop_does_not_wait_for_the_checkpoint():
             experiment.stop()
             experiment.stop()
 
-    (run,) = Experiment(
-        make_plan(wb.Config(max_steps=500, save_steps=400)), ablation=False, listener=stop_twice
-    ).run()
+    (run,) = Experiment(make_plan(wb.Config(max_steps=500, save_steps=400)), ablation=False, listener=stop_twice).run()
     assert (run.status, len(run.steps), run.peak_memory) == ("stopped", 1, [])
+
+
+def test_a_template_that_writes_the_date_resumes_on_a_later_day(monkeypatch):
+    template = "{{ strftime_now('%d %B') }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    settings = BASE | {"model": "tiny-dense", "chat_template": template}
+    whole = finished(**settings)
+    monkeypatch.setattr(tokens, "STARTED", tokens.STARTED + datetime.timedelta(days=1))
+    resumed = finished(**settings, resume_from_checkpoint=saved(whole, 4))
+    assert resumed.steps["loss"].tolist() == whole.steps["loss"][4:].tolist()
+    assert finished(**settings).mathematics["data"] != whole.mathematics["data"]

@@ -20,18 +20,14 @@ RANKS = [2, 3, 4]
 @pytest.mark.parametrize("ranks", RANKS)
 def test_gradient_equals_one_ranks(ranks, name, overlap, permute):
     """Token counts differ between ranks, so this also covers allgather's padding."""
-    assert_one_rank_gradient(
-        ranks=ranks, dispatch=name, dual_batch_overlap=overlap, use_fused_moe_permute=permute
-    )
+    assert_one_rank_gradient(ranks=ranks, dispatch=name, dual_batch_overlap=overlap, use_fused_moe_permute=permute)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("name", DISPATCHERS)
 @pytest.mark.parametrize("fused", [False, True])
 def test_ranks_with_no_pairs(ranks, name, fused):
-    assert_one_rank_gradient(
-        ranks=ranks, dispatch=name, pairs_per_step=1, dual_batch_overlap=fused, fused=fused
-    )
+    assert_one_rank_gradient(ranks=ranks, dispatch=name, pairs_per_step=1, dual_batch_overlap=fused, fused=fused)
 
 
 @pytest.mark.parametrize("name", DISPATCHERS)
@@ -44,18 +40,13 @@ def test_the_router_gets_a_gradient_from_the_weights_and_from_the_balance_loss(n
     base = wb.Config(ranks=2, dispatch=name, pairs_per_step=3)
     router = "model.layers.1.mlp.gate.weight"
     assert np.linalg.norm(wb.gradients(base)[router]) > 1e-4
-    assert (
-        np.linalg.norm(wb.gradients(base.replace(pref_loss_ratio=0, router_aux_loss_coef=1))[router]) > 1e-2
-    )
+    assert np.linalg.norm(wb.gradients(base.replace(pref_loss_ratio=0, router_aux_loss_coef=1))[router]) > 1e-2
 
 
 def test_the_balance_loss_is_one_when_every_expert_is_chosen():
     """With top-E, f is 1/E for every expert and the probabilities sum to 1."""
     run = finished(
-        ranks=2,
-        max_steps=1,
-        router_aux_loss_coef=0.25,
-        model_overrides={"num_experts": 4, "num_experts_per_tok": 4},
+        ranks=2, max_steps=1, router_aux_loss_coef=0.25, model_overrides={"num_experts": 4, "num_experts_per_tok": 4}
     )
     assert run.steps["loss"][0] == pytest.approx(math.log(2) + 0.25, abs=1e-5)
 
@@ -112,14 +103,9 @@ def test_ledger_equals_the_formula_under_uniform_routing(ranks, name, monkeypatc
     for rank in range(ranks):
         for pass_name in ("reference", "forward", "backward"):
             where = {"rank": rank, "pass_": pass_name, "layer": 2}
-            assert (
-                sent(run, purpose="dispatch", **where) + sent(run, purpose="combine", **where) == 4 * elements
-            )
+            assert sent(run, purpose="dispatch", **where) + sent(run, purpose="combine", **where) == 4 * elements
     model = Architecture(**run.architecture)
-    assert (
-        sent(run, purpose="gradients", rank=0)
-        == 2 * (W - 1) * 4 * (model.parameters - model.expert_parameters) / W
-    )
+    assert sent(run, purpose="gradients", rank=0) == 2 * (W - 1) * 4 * (model.parameters - model.expert_parameters) / W
 
 
 def test_a_capacity_drops_the_lowest_weights_and_counts_them():

@@ -23,8 +23,7 @@ def test_contract_and_awkward_routing(backend, ranks, tmp_path):
         commands = [([*ON_RANKS, backend], extra) for extra in _paddle_environments(ranks)]
     with open(tmp_path / "log", "a+") as log:
         started = [
-            subprocess.Popen(command, env=os.environ | extra, stdout=log, stderr=log)
-            for command, extra in commands
+            subprocess.Popen(command, env=os.environ | extra, stdout=log, stderr=log) for command, extra in commands
         ]
         try:
             statuses = [process.wait(120) for process in started]
@@ -58,25 +57,13 @@ def test_a_saved_config_runs_under_another_launcher(launcher, tmp_path):
     (tmp_path / "c.json").write_text(json.dumps({"max_steps": 3, "pairs_per_step": 5, "output_dir": "out"}))
     command = ["-m", "workbench", "run", "c.json", "--json"]
     if launcher == "mpiexec":
-        done = subprocess.run(
-            [mpiexec(), "-n", "2", sys.executable, *command], capture_output=True, check=True
-        )
+        done = subprocess.run([mpiexec(), "-n", "2", sys.executable, *command], capture_output=True, check=True)
         assert json.loads(done.stdout)["config"]["ranks"] == 2
     else:
-        launch = [
-            sys.executable,
-            "-m",
-            "paddle.distributed.launch",
-            "--nproc_per_node",
-            "2",
-            "--host",
-            "127.0.0.1",
-        ]
+        launch = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2", "--host", "127.0.0.1"]
         script = Path(sys.executable).with_name("workbench")
         (tmp_path / "train.py").write_text(script.read_text())
-        subprocess.run(
-            [*launch, "train.py", *command[2:]], check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        )
+        subprocess.run([*launch, "train.py", *command[2:]], check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     (run,) = wb.load("out")
     here = finished(ranks=2)
     assert sent(run, purpose="dispatch") == sent(here, purpose="dispatch")

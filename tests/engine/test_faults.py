@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from multiprocessing import connection
 
 import psutil
 import pytest
@@ -127,7 +128,7 @@ def test_idle_workers_sleep_and_are_replaced_if_they_die():
     threading.Event().wait(1)
     assert sum(sum(rank.cpu_times()[:2]) for rank in ranks) - before < 0.1
     os.kill(ranks[0].pid, signal.SIGKILL)
-    assert gone(ranks[:1], 5)
+    assert connection.wait(list(warm._lines), 5)  # its line closes a moment after it is seen to be dead
     assert finished(ranks=2, max_steps=1).status == "ok"
 
 

@@ -54,23 +54,8 @@ def test_an_ablation_across_two_hosts(namespaces, tmp_path):
         "FI_TCP_IFACE": "wire",
     }
     network["MPIR_CVAR_CH4_NETMOD"] = "ofi"
-    settings = [
-        "ranks=2",
-        f"hosts={','.join(HOSTS)}",
-        "threads=1",
-        "max_steps=3",
-        "pairs_per_step=5",
-        "rounds=0",
-    ]
-    command = [
-        sys.executable,
-        "-m",
-        "workbench",
-        "ablate",
-        "--vary",
-        "dispatch=allgather,alltoallv",
-        "--json",
-    ]
+    settings = ["ranks=2", f"hosts={','.join(HOSTS)}", "threads=1", "max_steps=3", "pairs_per_step=5", "rounds=0"]
+    command = [sys.executable, "-m", "workbench", "ablate", "--vary", "dispatch=allgather,alltoallv", "--json"]
     inside = ["ip", "netns", "exec", namespaces[0]]
     done = subprocess.run(
         [*inside, *command, *(f"--set={setting}" for setting in settings)],
@@ -84,9 +69,7 @@ def test_an_ablation_across_two_hosts(namespaces, tmp_path):
     total = 0
     for remote in json.loads(done.stdout)["runs"]:
         local = finished(ranks=2, dispatch=remote["config"]["dispatch"])
-        assert [step["loss"] for step in remote["steps"]] == pytest.approx(
-            local.steps["loss"].tolist(), abs=1e-6
-        )
+        assert [step["loss"] for step in remote["steps"]] == pytest.approx(local.steps["loss"].tolist(), abs=1e-6)
         assert sum(row["bytes_sent"] for row in remote["comm"] if row["purpose"] == "dispatch") == sent(
             local, purpose="dispatch"
         )

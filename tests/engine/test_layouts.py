@@ -109,9 +109,7 @@ def test_both_adapter_halves_are_reduced(layout):
 @pytest.mark.parametrize("micro_batches", [2, 3])
 @pytest.mark.parametrize("loss", ["sigmoid", "orpo", "aot_unpaired"])
 def test_seven_pairs_in_any_number_of_micro_batches(micro_batches, loss):
-    assert_one_rank_gradient(
-        model="tiny-dense", pairs_per_step=7, micro_batches=micro_batches, loss_type=loss
-    )
+    assert_one_rank_gradient(model="tiny-dense", pairs_per_step=7, micro_batches=micro_batches, loss_type=loss)
 
 
 def test_label_smoothing_with_the_fused_head():
@@ -119,13 +117,7 @@ def test_label_smoothing_with_the_fused_head():
 
 
 def test_token_accuracy_looks_across_vocabulary_shards():
-    settings = {
-        "model": "tiny-dense",
-        "loss_type": "sft",
-        "eval_data": 0.05,
-        "max_steps": 6,
-        "learning_rate": 3e-3,
-    }
+    settings = {"model": "tiny-dense", "loss_type": "sft", "eval_data": 0.05, "max_steps": 6, "learning_rate": 3e-3}
     one = finished(**settings).table("evaluation")["token_accuracy"][0]
     assert 0.05 < one < 1
     split = finished(**settings, ranks=4, tensor_parallel_degree=4)
@@ -133,17 +125,13 @@ def test_token_accuracy_looks_across_vocabulary_shards():
 
 
 def test_partial_send_divides_the_stage_bytes_by_the_tensor_degree():
-    whole, partial = (
-        finished(**LAYOUTS["tensor+pipeline"], partial_send_recv=on, max_steps=1) for on in (False, True)
-    )
+    whole, partial = (finished(**LAYOUTS["tensor+pipeline"], partial_send_recv=on, max_steps=1) for on in (False, True))
     assert sent(whole, purpose="pipeline") == 2 * sent(partial, purpose="pipeline") > 0
     assert whole.steps["grad_norm"][0] == partial.steps["grad_norm"][0]
 
 
 def test_partial_send_is_turned_off_under_sequence_parallelism_and_would_be_wrong(monkeypatch):
-    config = wb.Config(
-        **LAYOUTS["sequence+pipeline"], model="tiny-dense", partial_send_recv=True, max_steps=2
-    )
+    config = wb.Config(**LAYOUTS["sequence+pipeline"], model="tiny-dense", partial_send_recv=True, max_steps=2)
     ruled = wb.run(config)
     assert ruled.config["partial_send_recv"] is False
     assert "partial_send_recv is off" in ruled.notices[0]
@@ -157,9 +145,7 @@ def test_partial_send_is_turned_off_under_sequence_parallelism_and_would_be_wron
 
 
 def test_sharding_trades_half_the_gradient_bytes_for_parameters():
-    plain, sharded = (
-        finished(model="tiny-dense", ranks=2, max_steps=1, sharding=s) for s in ("none", "stage1")
-    )
+    plain, sharded = (finished(model="tiny-dense", ranks=2, max_steps=1, sharding=s) for s in ("none", "stage1"))
     assert (
         sent(sharded, purpose="gradients")
         == sent(sharded, purpose="parameters")
@@ -168,18 +154,13 @@ def test_sharding_trades_half_the_gradient_bytes_for_parameters():
 
 
 def test_one_forward_one_backward_keeps_few_batches_in_flight():
-    order = [
-        "".join(f"{action[0]}{n}" for action, n in one_forward_one_backward(stage, 3, 4))
-        for stage in range(3)
-    ]
+    order = ["".join(f"{action[0]}{n}" for action, n in one_forward_one_backward(stage, 3, 4)) for stage in range(3)]
     assert order == ["f0f1f2b0f3b1b2b3", "f0f1b0f2b1f3b2b3", "f0b0f1b1f2b2f3b3"]
 
 
 def test_grid_groups():
     grid = Grid(8, tensor=2, pipeline=2, expert=2)
-    found = {
-        axis: grid.group(axis, 5) for axis in ("tensor", "data", "pipeline", "expert", "replicas", "ends")
-    }
+    found = {axis: grid.group(axis, 5) for axis in ("tensor", "data", "pipeline", "expert", "replicas", "ends")}
     assert found == {
         "tensor": (4, 5),
         "data": (5, 7),

@@ -18,9 +18,7 @@ def evaluate(options, policy, reference=None):
     """The loss, and its derivative by each response's first token. Pairs are (chosen, rejected) log-probabilities."""
     config = rules.resolve(wb.Config(**options)).config
     step = Responses([Example(np.zeros(1), np.array(c), np.array(r), 0) for c, r in policy])
-    flat = [
-        np.concatenate([side for pair in pairs for side in pair]) for pairs in (policy, reference or policy)
-    ]
+    flat = [np.concatenate([side for pair in pairs for side in pair]) for pairs in (policy, reference or policy)]
     tokens = paddle.to_tensor(flat[0], "float32", stop_gradient=False)
     loss = Objective(config).loss(step, range(len(policy)), tokens, flat[1] * rules.needs_reference(config))
     loss.backward()
@@ -33,8 +31,7 @@ def test_expected_values(number, expected):
     values = expected("losses")
     case = values["cases"][number]
     policy, reference = (
-        list(zip(values[f"{m}_chosen"], values[f"{m}_rejected"], strict=True))
-        for m in ("policy", "reference")
+        list(zip(values[f"{m}_chosen"], values[f"{m}_rejected"], strict=True)) for m in ("policy", "reference")
     )
     loss, chosen, rejected = evaluate(case["options"], policy, reference)
     assert loss == pytest.approx(case["loss"], rel=1e-5)
@@ -48,9 +45,7 @@ def sigmoid(x):
 
 def test_sigmoid_by_hand():
     loss, chosen, rejected = evaluate({"beta": 0.5}, [([-1.0, -1.0], [-5.0])], [([-2.0, -1.0], [-4.0])])
-    assert (loss, chosen[0], rejected[0]) == pytest.approx(
-        (-math.log(sigmoid(1)), -sigmoid(-1) / 2, sigmoid(-1) / 2)
-    )
+    assert (loss, chosen[0], rejected[0]) == pytest.approx((-math.log(sigmoid(1)), -sigmoid(-1) / 2, sigmoid(-1) / 2))
 
 
 def test_hinge_is_flat_past_the_margin():
@@ -74,9 +69,9 @@ def test_orpo_and_the_two_ratios():
     pairs = [([-1.0, -2.0], [-4.0])]
     odds = evaluate({"loss_type": "or"}, pairs)[0]
     assert evaluate({"loss_type": "orpo"}, pairs)[0] == pytest.approx(odds + 1.5)
-    assert evaluate({"loss_type": "or", "pref_loss_ratio": 3, "sft_loss_ratio": 0.5}, pairs)[
-        0
-    ] == pytest.approx(3 * odds + 0.75)
+    assert evaluate({"loss_type": "or", "pref_loss_ratio": 3, "sft_loss_ratio": 0.5}, pairs)[0] == pytest.approx(
+        3 * odds + 0.75
+    )
 
 
 @pytest.mark.parametrize("name", registry.LOSSES)
@@ -90,9 +85,7 @@ def test_every_loss_stays_finite_on_certain_and_lopsided_replies(name, pair):
 @pytest.mark.parametrize("name", ["ipo", "simpo"])
 def test_a_lopsided_pair_over_the_limit_trains(name):
     data = [{"prompt": "Say it.", "chosen": "ok", "rejected": "no " * 1700}]
-    run = finished(
-        model="tiny-dense", loss_type=name, data=data, max_seq_len=64, pairs_per_step=1, max_steps=2
-    )
+    run = finished(model="tiny-dense", loss_type=name, data=data, max_seq_len=64, pairs_per_step=1, max_steps=2)
     assert run.steps["tokens"][0] == 64
     assert run.table("pairs")["chosen_tokens"][0] >= 1
     assert "lost" in run.notices[0]

@@ -90,12 +90,9 @@ def test_other_mathematics_is_not_comparable():
 def test_a_sketch_estimates_the_true_error():
     wb.register("kernel", unmasked, replaces="use_flash_attention")
     settings = [
-        {"model": "tiny-dense", "pairs_per_step": 5, "use_flash_attention": value}
-        for value in (True, "unmasked")
+        {"model": "tiny-dense", "pairs_per_step": 5, "use_flash_attention": value} for value in (True, "unmasked")
     ]
     (want, got), runs = (wb.gradients(wb.Config(**s)) for s in settings), [finished(**s) for s in settings]
-    true = [
-        np.linalg.norm(got[name] - want[name]) / np.linalg.norm(want[name]) for name in runs[0].parameters
-    ]
+    true = [np.linalg.norm(got[name] - want[name]) / np.linalg.norm(want[name]) for name in runs[0].parameters]
     estimated = parity.relative_errors(*runs, "gradient 1")
     assert np.median(np.abs(np.log(estimated / true))) < math.log(1.12)

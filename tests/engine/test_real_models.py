@@ -26,18 +26,13 @@ def test_scores(model, file, values, ranks, shared, expected, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "steps"),
-    [
-        ({}, 8),
-        ({"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 4}, 8),
-        ({"ranks": 3, "tensor_parallel_degree": 3}, 8),
-    ],
+    "layout",
+    [{}, {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 4}, {"ranks": 3, "tensor_parallel_degree": 3}],
     ids=["one rank", "two stages", "three tensor ranks"],
 )
-def test_benchmark_trajectory(layout, steps, shared, expected):
+def test_benchmark_trajectory(layout, shared, expected):
     data, want = shared / "preferences" / "hh_bench_32.jsonl", expected("bench_trajectory")["trl"]
-    run = wb.run(wb.Config(model=SMOL, data=data, shuffle=False, pairs_per_step=4, max_steps=steps, **layout))
+    run = wb.run(wb.Config(model=SMOL, data=data, shuffle=False, pairs_per_step=4, max_steps=8, **layout))
     assert run.status == "ok", run.error
-    print(np.abs(run.steps["loss"] - want["loss"]).max(), run.steps["seconds"][1:].sum(), run.peak_memory)
     np.testing.assert_allclose(run.steps["loss"], want["loss"], atol=2e-4)
     np.testing.assert_allclose(run.steps["grad_norm"], want["grad_norm"], rtol=5e-3)

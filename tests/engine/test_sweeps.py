@@ -13,8 +13,7 @@ SMALL = {"hidden": 32, "expert_width": 16, "rounds": 5}
 def test_counted_bytes_follow_the_formula_and_cross_at_top_k_equal_to_ranks():
     sweep = wb.sweep_dispatch(**SMALL, top_k=[1, 4], tokens=600)
     counted, formula = (
-        sweep.table.pivot(index="top_k", columns="dispatch", values=v)
-        for v in ("bytes_sent", "formula_bytes")
+        sweep.table.pivot(index="top_k", columns="dispatch", values=v) for v in ("bytes_sent", "formula_bytes")
     )
     exact = ["allgather", "alltoallv", "alltoallv_dedup"]
     np.testing.assert_allclose(counted[exact], formula[exact], rtol=0.03)
@@ -40,10 +39,7 @@ def test_replay_counts_the_recorded_tokens():
         routing=run.config["output_dir"], dispatch="alltoallv", tokens=100, backward=False
     ).table.iloc[0]
     routing = run.arrays["routing"]
-    away = [
-        (routing[routing[:, 2] == n][:200, 3:] // 12 != np.arange(200)[:, None] // 100).sum()
-        for n in range(4)
-    ]
+    away = [(routing[routing[:, 2] == n][:200, 3:] // 12 != np.arange(200)[:, None] // 100).sum() for n in range(4)]
     assert row["bytes_sent"] == pytest.approx(np.mean(away) / 2 * 2 * 128 * 4)
 
 

@@ -17,10 +17,7 @@ DENSE = {"model": "tiny-dense"}
 
 def test_the_shared_prompt_row():
     batch = pack(
-        [Example(*map(np.array, ([1, 10, 11], [20, 21, 22, 2], [30, 31, 2])), 0)],
-        [0],
-        share_prompt=True,
-        packing=True,
+        [Example(*map(np.array, ([1, 10, 11], [20, 21, 22, 2], [30, 31, 2])), 0)], [0], share_prompt=True, packing=True
     )
     assert batch.tokens.ids.tolist() == [1, 10, 11, 20, 21, 22, 11, 30, 31]
     assert batch.tokens.positions.tolist() == [0, 1, 2, 3, 4, 5, 2, 3, 4]
@@ -44,9 +41,7 @@ def test_presets_learn_the_builtin_pairs(model):
     assert evaluation["loss"].iloc[-1] < 0.2
     assert evaluation["rewards/accuracies"].iloc[-1] > 0.9
     pairs = run.table("pairs")
-    assert not set(pairs.query("split == 'train'")["origin"]) & set(
-        pairs.query("split == 'held-out'")["origin"]
-    )
+    assert not set(pairs.query("split == 'train'")["origin"]) & set(pairs.query("split == 'held-out'")["origin"])
 
 
 @pytest.mark.parametrize("toggle", TOGGLES)
@@ -67,9 +62,7 @@ def test_token_layouts(share_prompt, packing, fused):
 
 
 def test_token_zero_is_an_ordinary_token():
-    scores = wb.score(
-        wb.Config(**DENSE, data=[{"prompt": "p", "chosen": "a\0\0\0b", "rejected": "ab"}])
-    ).iloc[0]
+    scores = wb.score(wb.Config(**DENSE, data=[{"prompt": "p", "chosen": "a\0\0\0b", "rejected": "ab"}])).iloc[0]
     assert scores["chosen_tokens"] == scores["rejected_tokens"] + 3
     assert scores["chosen_logp"] < scores["rejected_logp"] - 3 * 4
 
@@ -77,9 +70,7 @@ def test_token_zero_is_an_ordinary_token():
 def test_dropout_is_on_for_the_policy_alone():
     noisy, quiet = (finished(**DENSE, hidden_dropout=p, max_steps=1).steps.iloc[0] for p in (0.3, 0.0))
     assert abs(noisy["logps/chosen"] - quiet["logps/chosen"]) > 0.01
-    assert noisy["logps/chosen"] - noisy["rewards/chosen"] / 0.1 == pytest.approx(
-        quiet["logps/chosen"], abs=1e-3
-    )
+    assert noisy["logps/chosen"] - noisy["rewards/chosen"] / 0.1 == pytest.approx(quiet["logps/chosen"], abs=1e-3)
 
 
 def test_lora_gradient_is_the_full_gradient_projected():
@@ -109,13 +100,7 @@ def test_with_lora_the_reference_is_the_model_without_adapters():
 
 def test_the_reference_is_updated_by_optimizer_steps():
     losses = finished(**DENSE, ref_model_update_steps=2, micro_batches=3, max_steps=5).steps["loss"]
-    assert [loss == pytest.approx(math.log(2), abs=1e-6) for loss in losses] == [
-        True,
-        False,
-        True,
-        False,
-        True,
-    ]
+    assert [loss == pytest.approx(math.log(2), abs=1e-6) for loss in losses] == [True, False, True, False, True]
 
 
 def test_evaluation_is_against_the_reference_that_was_trained_against():
@@ -136,10 +121,7 @@ def test_reference_values_are_cached_by_all_that_decides_them(tmp_path, monkeypa
 
     def write(reply):
         file.write_text(
-            "\n".join(
-                json.dumps({"prompt": f"Tell me {n}.", "chosen": reply, "rejected": "Never."})
-                for n in range(4)
-            )
+            "\n".join(json.dumps({"prompt": f"Tell me {n}.", "chosen": reply, "rejected": "Never."}) for n in range(4))
         )
 
     def entries_after(**changes):
@@ -173,8 +155,6 @@ def test_a_small_run_after_a_large_one_reports_its_own_memory():
     wb.shutdown()
     small = {**DENSE, "max_steps": 2}
     fresh = finished(**small).peak_memory_bytes
-    large = finished(
-        **small, model_overrides={"hidden_size": 768, "intermediate_size": 2048}
-    ).peak_memory_bytes
+    large = finished(**small, model_overrides={"hidden_size": 768, "intermediate_size": 2048}).peak_memory_bytes
     assert large > 1.5 * fresh
     assert finished(**small).peak_memory_bytes == pytest.approx(fresh, rel=0.1)

@@ -13,10 +13,7 @@ from workbench.forecasting.hardware import Hardware, load_hardware
 def table():
     """4 GPUs, 20 µs and 50 GB/s."""
     ops = {"all_gather": 0.75, "reduce_scatter": 0.75, "all_reduce": 1.5, "alltoall": 0.75}
-    rows = [
-        (op, "half", 4, n, 0.02 + 2 * n * ops[op] / 50e6)
-        for op, n in itertools.product(ops, 8 ** np.arange(3, 9))
-    ]
+    rows = [(op, "half", 4, n, 0.02 + 2 * n * ops[op] / 50e6) for op, n in itertools.product(ops, 8 ** np.arange(3, 9))]
     return pd.DataFrame(rows, columns=["op_name", "nccl_dtype", "num_gpus", "message_size", "latency"])
 
 
@@ -54,12 +51,7 @@ def test_bad_names(name):
 @pytest.mark.parametrize("name", ["a100", "h100"])
 def test_every_number_of_a_profile_has_a_source(name):
     profile = load_hardware(name)
-    numbers = {*Hardware.model_fields, *vars(profile.rates["bfloat16"])} - {
-        "name",
-        "device",
-        "sources",
-        "rates",
-    }
+    numbers = {*Hardware.model_fields, *vars(profile.rates["bfloat16"])} - {"name", "device", "sources", "rates"}
     assert {field for fields in profile.sources for field in fields.split(", ")} == numbers
 
 
@@ -69,10 +61,7 @@ def test_the_shipped_fit_is_that_of_the_tables(shared, name):
     assert fit_collectives(timings) == load_hardware(name).collectives
     held_out = timings.groupby(["op", "ranks"])["sent"].rank(method="dense") % 2 == 0
     curves = fit_collectives(timings[~held_out])
-    errors = [
-        curves[row.op][row.ranks].seconds(row.sent) / row.seconds - 1
-        for row in timings[held_out].itertuples()
-    ]
+    errors = [curves[row.op][row.ranks].seconds(row.sent) / row.seconds - 1 for row in timings[held_out].itertuples()]
     assert np.median(np.abs(errors)) < 0.08
 
 

@@ -50,19 +50,12 @@ def test_the_ranks_together_hold_the_whole_model(name):
 def test_dispatch_volumes_under_uniform_routing():
     ranks, top_k, elements = 16, 8, 4 * 1024 * 2048
     reached = ranks * (1 - math.comb(120, 8) / math.comb(128, 8))
-    copies = {
-        "allgather": ranks,
-        "alltoallv": top_k,
-        "alltoallv_dedup": reached,
-        "alltoall_padded": 1.5 * top_k,
-    }
+    copies = {"allgather": ranks, "alltoallv": top_k, "alltoallv_dedup": reached, "alltoall_padded": 1.5 * top_k}
     for dispatch, each in copies.items():
         run = one(MOE, dispatch=dispatch, capacity_factor=1.5 if "padded" in dispatch else None)
         one_pass = 2 * each * elements * (ranks - 1) * 48 * 2
         assert sent(run, "dispatch", "combine") == pytest.approx(3 * one_pass, rel=1e-6)
-        assert run.forecast["bytes_between_nodes"]["dispatch"] == pytest.approx(
-            sent(run, "dispatch") * 8 / 15
-        )
+        assert run.forecast["bytes_between_nodes"]["dispatch"] == pytest.approx(sent(run, "dispatch") * 8 / 15)
 
 
 def test_an_emulated_link_costs_its_bytes_and_overlap_hides_them():
@@ -104,9 +97,7 @@ def test_skew_slows_the_step_and_pads():
 
 
 def test_recorded_routing_carries_over_to_other_layouts():
-    one_rank, two = (
-        finished(ranks=n, record_routing=True, max_steps=1, dispatch="alltoallv_dedup") for n in (1, 2)
-    )
+    one_rank, two = (finished(ranks=n, record_routing=True, max_steps=1, dispatch="alltoallv_dedup") for n in (1, 2))
     (carried,) = wb.forecast(one_rank, ranks=[2])
     assert sent(carried, "dispatch") == pytest.approx(sent(two, "dispatch"), rel=0.1)
     with pytest.raises(wb.ConfigError, match=r"top-2 of 24 .* give routing=\d"):
@@ -157,9 +148,7 @@ def test_bad_input(arguments, message):
 
 
 def test_the_search_finds_the_best_of_an_exhaustive_grid():
-    base = wb.Config(
-        model="Qwen3-30B-A3B", dtype="bfloat16", pairs_per_step=128, sharding="stage1", recompute=False
-    )
+    base = wb.Config(model="Qwen3-30B-A3B", dtype="bfloat16", pairs_per_step=128, sharding="stage1", recompute=False)
     layout = wb.best_layout(base, 32)
     assert layout.config.recompute is False and "fastest" in layout.reason
     assert one(layout.config, lengths=None).id == layout.study[0].id and layout.study[0].forecast["fits"]
@@ -200,12 +189,8 @@ def test_the_command():
     arguments = ["forecast", "--set", "model=Mixtral-8x7B", "--set", "ranks=8", "--hardware", "a100"]
     result = CliRunner().invoke(app, [*arguments, "--vary", "dispatch=allgather,alltoallv", "--json"])
     first, second = json.loads(result.stdout)["runs"]
-    assert (
-        first["basis"] == "modelled" and first["forecast"]["fits"] is False and second["speedup"]["ratio"] > 1
-    )
-    result = CliRunner().invoke(
-        app, [*arguments, "--set", "lora=true", "--best", "8", "--lengths", "64,32,32"]
-    )
+    assert first["basis"] == "modelled" and first["forecast"]["fits"] is False and second["speedup"]["ratio"] > 1
+    result = CliRunner().invoke(app, [*arguments, "--set", "lora=true", "--best", "8", "--lengths", "64,32,32"])
     assert "layouts tried on 8 × a100" in result.stdout
 
 

@@ -19,18 +19,8 @@ _MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 _SHARED = {**_MOE, "shared_expert_intermediate_size": 20}
 _LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
 # Of the four wavelengths, one is kept, one is blended and two are stretched.
-_LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-_GRANITE = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.2,
-    "residual_multiplier": 0.4,
-    "logits_scaling": 2.0,
-}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.0}
 CASES = {
     name: {"model_type": name.partition("-")[0], **_SIZES, **options}
     for name, options in {
@@ -69,7 +59,5 @@ PAIRS = [
     ([1, 0, 17, 42, 8, 8, 23, 31, 5], [12, 0, 44, 3, 29, 2], [0, 37, 2]),
     ([1, 49], [7, 2], [21, 14, 0, 33, 46, 9, 18, 2]),
 ]
-SEQUENCES = [
-    (prompt, reply, sign) for prompt, *two in PAIRS for reply, sign in zip(two, (1, -1), strict=True)
-]
+SEQUENCES = [(prompt, reply, sign) for prompt, *two in PAIRS for reply, sign in zip(two, (1, -1), strict=True)]
 """The objective whose gradient is compared is the sum of sign × log-probability."""

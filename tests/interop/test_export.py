@@ -22,10 +22,7 @@ TRAININGS = {
     "qwen2": {"model_overrides": {**_SMALL, "model_type": "qwen2"}},
     "qwen2_moe": {"model": "tiny-moe", "model_overrides": {**_SMALL, "num_experts": 4}, "lora": True},
     "mixtral": {"model_overrides": {**_LOCAL, "model_type": "mixtral"}},
-    "qwen3_moe": {
-        "model": "tiny-moe",
-        "model_overrides": {**_SMALL, "model_type": "qwen3_moe", "num_experts": 4},
-    },
+    "qwen3_moe": {"model": "tiny-moe", "model_overrides": {**_SMALL, "model_type": "qwen3_moe", "num_experts": 4}},
     "granitemoe": {
         "model_overrides": {**_LOCAL, "model_type": "granitemoe", "logits_scaling": 2.0},
         "lora": True,
@@ -35,13 +32,7 @@ TRAININGS = {
 
 
 def train(folder, **values):
-    defaults = {
-        "model": "tiny-dense",
-        "max_steps": 2,
-        "save_steps": 2,
-        "pairs_per_step": 1,
-        "learning_rate": 3e-3,
-    }
+    defaults = {"model": "tiny-dense", "max_steps": 2, "save_steps": 2, "pairs_per_step": 1, "learning_rate": 3e-3}
     run = wb.run(wb.Config(**defaults | values, data=[PAIR], eval_data=[PAIR], output_dir=folder))
     assert run.error is None
     assert abs(trained_logp(run) - run.steps["logps/chosen"][0]) > 0.1  # or the base would pass for it
@@ -71,9 +62,7 @@ EXPORTS += [(name, {"merge_lora": False}) for name in ("qwen2_moe", "granitemoe"
 
 @pytest.mark.parametrize(("name", "options"), [*EXPORTS, ("qwen2_moe", {"layout": "paddlenlp"})])
 def test_loads_as_a_model(runs, name, options):
-    assert our_logp(wb.export(runs[name], "out", **options)) == pytest.approx(
-        trained_logp(runs[name]), abs=1e-3
-    )
+    assert our_logp(wb.export(runs[name], "out", **options)) == pytest.approx(trained_logp(runs[name]), abs=1e-3)
 
 
 @pytest.mark.parametrize("layout", ["transformers", "paddlenlp"])
@@ -86,9 +75,7 @@ def test_loads_in_paddlenlp(runs, name, layout):
     folder = wb.export(runs[name], "out", layout=layout)
     model = AutoModelForCausalLM.from_pretrained(str(folder), convert_from_torch=layout == "transformers")
     prompt, chosen, _ = load_tokenizer(folder).whole(read_pairs(runs[name].config["data"]).pairs[0])
-    assert float(stock_logps(model, prompt, chosen).sum()) == pytest.approx(
-        trained_logp(runs[name]), abs=0.01
-    )
+    assert float(stock_logps(model, prompt, chosen).sum()) == pytest.approx(trained_logp(runs[name]), abs=0.01)
 
 
 def test_paddlenlp_loads_the_tokenizer(runs):
@@ -125,9 +112,7 @@ def test_split_checkpoints_are_joined(lora):
 def test_sources(runs):
     study = Path(runs["llama"].config["output_dir"])
     sources = [runs["llama"], study, wb.load(study), next(study.glob("checkpoints/*/step-2"))]
-    files = {
-        (wb.export(source, f"{i}") / "model.safetensors").read_bytes() for i, source in enumerate(sources)
-    }
+    files = {(wb.export(source, f"{i}") / "model.safetensors").read_bytes() for i, source in enumerate(sources)}
     assert len(files) == 1
 
     for name in ("llama", "qwen2"):

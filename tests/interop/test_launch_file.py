@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from workbench.data.read import read_pairs
-from workbench.handoff.launch_file import is_launch_file, read_launch_file
+from workbench.handoff.launch_import import is_launch_file, read_launch_file
 from workbench.rules import refuse_unread, resolve
 from workbench.runner.job import Job
 
@@ -55,10 +55,7 @@ def test_reading_carries_over_or_reports():
     ("values", "expected"),
     [
         ({"lr_scheduler_type": "constant"}, {"lr_scheduler_type": "constant", "warmup_steps": 0}),
-        (
-            {"lr_scheduler_type": "constant_with_warmup"},
-            {"lr_scheduler_type": "constant", "warmup_steps": 10},
-        ),
+        ({"lr_scheduler_type": "constant_with_warmup"}, {"lr_scheduler_type": "constant", "warmup_steps": 10}),
         ({"lora": True, "rslora_plus": True}, {"lora_rank": 16, "lora_alpha": 16.0}),
         ({"loss_type": "orpo", "sft_loss_ratio": 0.0}, {"sft_loss_ratio": None}),
     ],
@@ -77,13 +74,7 @@ def test_bad_values_are_named(change):
     "values",
     [
         {"eval_data": 0.1, "eval_steps": 5, "save_steps": 5, "warmup_steps": 2, "ref_model_update_steps": 3},
-        {
-            "lora": True,
-            "lora_rank": 4,
-            "loss_type": "dpop",
-            "num_train_epochs": 2,
-            "lr_scheduler_type": "cosine",
-        },
+        {"lora": True, "lora_rank": 4, "loss_type": "dpop", "num_train_epochs": 2, "lr_scheduler_type": "cosine"},
         {"ranks": 4, "tensor_parallel_degree": 2, "pipeline_parallel_degree": 2, "sequence_parallel": True},
     ],
 )
@@ -93,9 +84,7 @@ def test_paddlenlp_parses_the_file_and_it_reads_back(values):
 
     config = wb.Config(model="tiny-dense", beta=0.3, **values)
     arguments, _ = written(config)
-    training = dataclasses.dataclass(
-        llmmetaclass(type("Training", (TrainingArguments,), {"__annotations__": {}}))
-    )
+    training = dataclasses.dataclass(llmmetaclass(type("Training", (TrainingArguments,), {"__annotations__": {}})))
     options = [(name, kind, None) for kind, names in SCRIPT_OPTIONS.items() for name in names]
     parser = PdArgumentParser((training, dataclasses.make_dataclass("Script", options)))
     parsed, script = parser.parse_json_file("out/dpo_argument.json")  # raises on any key that it lacks
@@ -113,12 +102,7 @@ def test_the_data_passes_paddlenlps_checker():
         prompt = [{"role": role, "content": f"{role} {i}"} for i, role in enumerate(roles)]
         return {"prompt": prompt, "chosen": chosen, "rejected": "bad"}
 
-    data = [
-        pair("user"),
-        pair("user", "assistant", "user"),
-        pair("system", "user"),
-        pair("assistant", "user"),
-    ]
+    data = [pair("user"), pair("user", "assistant", "user"), pair("system", "user"), pair("assistant", "user")]
     config = wb.Config(model="tiny-dense", data=data)
     arguments, warnings = written(config)
     path = Path(arguments["train_dataset_path"])

@@ -75,9 +75,7 @@ def test_paddlenlp_checkpoints_load(case, joined, options, dtype, tmp_path):
     saved = open_model(tmp_path / "saved")
     assert saved.model == original.model
     for name, shape in named_shapes(saved.model):
-        part = Piece(
-            name, shape, range(shape[0] // 3, shape[0]), range(1, shape[-1]) if shape[1:] else range(1)
-        )
+        part = Piece(name, shape, range(shape[0] // 3, shape[0]), range(1, shape[-1]) if shape[1:] else range(1))
         exact = original.read(Piece.whole(name, *shape))[part.region]
         np.testing.assert_allclose(saved.read(part), exact, rtol=2**-7 * (dtype == "bfloat16"))
 

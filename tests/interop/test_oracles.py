@@ -26,9 +26,7 @@ def test_matches_transformers(case, tmp_path):
         where.put(stored.setdefault(where.key, np.zeros(where.shape, np.float32)), gradients[name])
     largest = max(size for size, _ in EXPECTED[case]["gradients"])
     for key, expected in zip(sorted(stored), EXPECTED[case]["gradients"], strict=True):
-        assert summary(key, stored[key]) == pytest.approx(
-            expected, abs=1e-4 * expected[0] + 1e-7 * largest
-        ), key
+        assert summary(key, stored[key]) == pytest.approx(expected, abs=1e-4 * expected[0] + 1e-7 * largest), key
 
 
 def stock_model(files, joined=False):

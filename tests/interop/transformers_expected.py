@@ -32,9 +32,7 @@ def expected(config):
         random = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
         seeded = {key: weight(key, tensor.shape) for key, tensor in stored(random, folder).items()}
         safetensors.numpy.save_file(seeded, f"{folder}/model.safetensors", {"format": "pt"})
-        model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, experts_implementation="eager"
-        )
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
         scores = [(logps(model, prompt, reply), sign) for prompt, reply, sign in SEQUENCES]
         sum(values.sum() * sign for values, sign in scores).backward()
         for parameter in model.parameters():
@@ -52,9 +50,7 @@ def score(folder, text):
         from peft import PeftConfig, PeftModel
 
         base = PeftConfig.from_pretrained(folder).base_model_name_or_path
-        model = PeftModel.from_pretrained(
-            AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), folder
-        )
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), folder)
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     # For qwen2, AutoTokenizer takes Qwen's own class whatever the files say, and these are not Qwen's tokens.

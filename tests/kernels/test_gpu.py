@@ -42,20 +42,12 @@ def fused_linear(x, weight, bias, transpose_weight, name):
 
 
 def flashmask_attention(query, key, value, startend_row_indices, causal, softmax_scale, **_):
-    assert (
-        causal and softmax_scale is None and query.dtype == paddle.float64
-    )  # which stands for bfloat16 here
-    assert startend_row_indices.dtype == paddle.int32 and startend_row_indices.shape == [
-        1,
-        1,
-        key.shape[1],
-        1,
-    ]
+    assert causal and softmax_scale is None and query.dtype == paddle.float64  # which stands for bfloat16 here
+    assert startend_row_indices.dtype == paddle.int32 and startend_row_indices.shape == [1, 1, key.shape[1], 1]
     rows = np.arange(query.shape[1])[:, None]
     hidden = (rows < rows.T) | (rows >= startend_row_indices.numpy().ravel())
     q, k, v = (
-        x.repeat_interleave(query.shape[2] // x.shape[2], 2).transpose([0, 2, 1, 3])
-        for x in (query, key, value)
+        x.repeat_interleave(query.shape[2] // x.shape[2], 2).transpose([0, 2, 1, 3]) for x in (query, key, value)
     )
     scores = paddle.matmul(q, k, transpose_y=True) / query.shape[3] ** 0.5 - paddle.to_tensor(hidden * 1e30)
     return (paddle.nn.functional.softmax(scores) @ v).transpose([0, 2, 1, 3])
@@ -90,14 +82,17 @@ def test_value_and_gradients_equal_the_twins(name):
 
 def test_flashmask_keeps_the_shared_prompt_mask():
     def narrow(q, k, v, segments, scale):
-        return gpu.KERNELS["attention"][0](*(x.astype("float64") for x in (q, k, v)), segments, scale).astype(
-            "float32"
-        )
+        return gpu.KERNELS["attention"][0](*(x.astype("float64") for x in (q, k, v)), segments, scale).astype("float32")
 
     assert_same("attention", narrow)
-    assert gpu.hidden_from(
-        attention.Segments([[0, 2, 0, 0], [2, 3, 0, 2], [3, 5, 0, 2], [5, 6, 0, 0]])
-    ).tolist() == [5, 5, 3, 5, 5, 6]
+    assert gpu.hidden_from(attention.Segments([[0, 2, 0, 0], [2, 3, 0, 2], [3, 5, 0, 2], [5, 6, 0, 0]])).tolist() == [
+        5,
+        5,
+        3,
+        5,
+        5,
+        6,
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:Currently, fused_dropout_add")
@@ -109,8 +104,7 @@ def test_dropout_add_without_dropout():
 def test_permute_with_padding_and_missing_copies():
     x, groups = paddle.rand([3, 4]), np.array([[1, -1], [-1, -1], [0, 1]])
     got, want = (
-        f(x, groups, None, 2, lambda rows, _: rows + 1, 3)
-        for f in (gpu.KERNELS["moe_permute"][0], moe_permute.plain)
+        f(x, groups, None, 2, lambda rows, _: rows + 1, 3) for f in (gpu.KERNELS["moe_permute"][0], moe_permute.plain)
     )
     np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-6)
 
@@ -120,9 +114,7 @@ def test_nccl_calls_match_the_process_groups_signatures():
 
     class Recorder:
         def __getattr__(self, method):
-            names = re.search(
-                rf"{method}\(self: [^,]*, (.*?sync_op)", getattr(core.ProcessGroup, method).__doc__
-            )[1]
+            names = re.search(rf"{method}\(self: [^,]*, (.*?sync_op)", getattr(core.ProcessGroup, method).__doc__)[1]
 
             def record(*arguments):
                 calls[method] = dict(zip(re.findall(r"(?:^|, )(\w+)", names), arguments, strict=True))
@@ -131,7 +123,7 @@ def test_nccl_calls_match_the_process_groups_signatures():
             return record
 
     engine, group, x, out = PaddleEngine.__new__(PaddleEngine), (2, 5), paddle.ones([4]), paddle.ones([2])
-    channel = _Channel(types.SimpleNamespace(process_group=Recorder()), native=True)
+    channel = _Channel(Recorder(), native=True)
     engine.native, engine.rank = True, 2
     engine._channels = dict.fromkeys([("group", group), ("pair", group), ("pair", group[::-1])], channel)
     for request in (
@@ -142,10 +134,7 @@ def test_nccl_calls_match_the_process_groups_signatures():
         request.wait()
     assert len(calls) == 7 and not any(call["sync_op"] for call in calls.values())
     assert all(call["in"] is x and call["out"] is out for call in calls.values() if "in" in call)
-    assert (calls["all_to_all_single"]["in_sizes"], calls["all_to_all_single"]["out_sizes"]) == (
-        [1, 3],
-        [1, 1],
-    )
+    assert (calls["all_to_all_single"]["in_sizes"], calls["all_to_all_single"]["out_sizes"]) == ([1, 3], [1, 1])
     assert calls["send"]["dst"] == calls["recv"]["src"] == 1
 
 

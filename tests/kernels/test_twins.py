@@ -6,18 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench_kernels import (
-    _blas,
-    adamw,
-    attention,
-    dropout_add,
-    head,
-    linear,
-    moe_permute,
-    rms_norm,
-    rope,
-    swiglu,
-)
+from workbench_kernels import _blas, adamw, attention, dropout_add, head, linear, moe_permute, rms_norm, rope, swiglu
 
 seeded = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 rows = st.sampled_from([0, 1, 2, 7, 33, 130])
@@ -31,10 +20,7 @@ def normal(*shape, scale=1.0, seed=0):
 
 
 def differentiate(function, arrays, strided=False, frozen=()):
-    leaves = [
-        paddle.to_tensor(a.T.copy() if strided else a, stop_gradient=i in frozen)
-        for i, a in enumerate(arrays)
-    ]
+    leaves = [paddle.to_tensor(a.T.copy() if strided else a, stop_gradient=i in frozen) for i, a in enumerate(arrays)]
     flip = lambda t: t.transpose(list(range(t.ndim))[::-1]) if strided else t  # noqa: E731
     out = function(*map(flip, leaves))
     if not out.stop_gradient:
@@ -164,14 +150,7 @@ def test_rejected_sees_its_prompt_and_not_chosen_or_another_pair(version):
 
 
 @seeded
-@given(
-    st.sampled_from([0, 1, 9, 1100]),
-    width,
-    st.sampled_from([2, 61, 2500]),
-    st.sampled_from([1.0, 8.0]),
-    flag,
-    flag,
-)
+@given(st.sampled_from([0, 1, 9, 1100]), width, st.sampled_from([2, 61, 2500]), st.sampled_from([1.0, 8.0]), flag, flag)
 def test_head(n, h, words, scale, strided, freeze):
     rng = np.random.default_rng(0)
     picked, labels = rng.permutation(n + 3)[:n], rng.integers(-2, words + 2, n)
@@ -224,12 +203,8 @@ POISONED = {
     "rope": lambda x: rope.fused(x.unsqueeze(1), paddle.ones([3, 20]), paddle.zeros([3, 20])),
     "swiglu": swiglu.fused,
     "linear": lambda x: linear.fused(x, paddle.ones([2, 20])),
-    "dropout_add": lambda x: dropout_add.fused(
-        x, paddle.ones([3, 20]), 1.0, 0.99, np.arange(3, dtype=np.uint32)
-    ),
-    "attention": lambda x: attention.fused(
-        x.unsqueeze(1), *[paddle.ones([3, 1, 20])] * 2, spans_of([(1, 1, 1)]), 1.0
-    ),
+    "dropout_add": lambda x: dropout_add.fused(x, paddle.ones([3, 20]), 1.0, 0.99, np.arange(3, dtype=np.uint32)),
+    "attention": lambda x: attention.fused(x.unsqueeze(1), *[paddle.ones([3, 1, 20])] * 2, spans_of([(1, 1, 1)]), 1.0),
     "head": lambda x: head.fused(x, paddle.ones([7, 20]), ONE, ONE, 1.0)[:, 1:2],
     "moe_permute": lambda x: moe_permute.fused(x, np.zeros((3, 1), int), None, 1, lambda rows, _: rows),
 }
@@ -246,9 +221,7 @@ def test_nan_in_gives_nan_out(name, nan):
 
 
 def test_nan_gradient_reaches_the_norm_and_the_weight():
-    slot = adamw.Slot(
-        paddle.ones([3]), paddle.to_tensor([1.0, np.nan, 1.0]), paddle.zeros([3]), paddle.zeros([3]), 0.0
-    )
+    slot = adamw.Slot(paddle.ones([3]), paddle.to_tensor([1.0, np.nan, 1.0]), paddle.zeros([3]), paddle.zeros([3]), 0.0)
     assert np.isnan(adamw.fused([slot], 1, 0.1, 1.0, lambda squares: sum(squares) ** 0.5))
     assert np.isnan(slot.weight.numpy()[1])
 

@@ -36,9 +36,7 @@ def make():
             name: [{key: blank.get(key, 0) for key in COLUMNS[name]} | row for row in table]
             for name, table in rows.items()
         }
-        values = (
-            {"model": "tiny-moe", "ranks": 2, "dtype": "float32", "device": "cpu"} | given | (config or {})
-        )
+        values = {"model": "tiny-moe", "ranks": 2, "dtype": "float32", "device": "cpu"} | given | (config or {})
         defaults = {"status": "ok", "basis": "measured", "mathematics": {}}
         made = wb.Run(id=f"run{next(numbers)}", key="", config=values, given=given, **defaults | fields)
         return made.with_contents(whole, arrays or {})

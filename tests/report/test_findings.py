@@ -29,9 +29,7 @@ def test_the_headline_has_bytes_speed_and_parity(trained, timed):
         "alltoallv sends 48% fewer bytes than allgather, is 1.21× faster "
         "(95% interval 1.19 to 1.23, emulated 1GbE) and trains the same model."
     ]
-    assert (
-        "1.21× slower (95% interval 1.19 to 1.23" in timed({old: np.ones(5), new: 1.21 * NOISE}).findings()[0]
-    )
+    assert "1.21× slower (95% interval 1.19 to 1.23" in timed({old: np.ones(5), new: 1.21 * NOISE}).findings()[0]
 
 
 def test_a_difference_that_holm_rejects_names_no_winner(make, timed):
@@ -56,9 +54,7 @@ def test_each_baseline_is_named_by_what_sets_it_apart(make):
 
 def test_many_runs_are_tallied_and_one_that_differs_is_still_named(trained, timed):
     runs = [trained({"micro_batches": i}, gradient=2.0 if i == 5 else 1.0) for i in range(12)]
-    found = timed(
-        {run: NOISE if i == 0 else np.full(5, 0.45 + i / 10) for i, run in enumerate(runs)}
-    ).findings()
+    found = timed({run: NOISE if i == 0 else np.full(5, 0.45 + i / 10) for i, run in enumerate(runs)}).findings()
     assert "5 faster and 6 slower; 10 train the same model" in found[0]
     assert [text.split()[0][14:] for text in found[1:]] == ["1", "2", "11", "5"]
     assert "differs from its baseline: gradient 1 of router" in found[-1]
@@ -67,32 +63,18 @@ def test_many_runs_are_tallied_and_one_that_differs_is_still_named(trained, time
 def test_failures_and_limits_are_said(troubled, make):
     crowded = make({"fused": False}, environment={"cores": 1}, notices=["Two pairs were cut."])
     text = " ".join((troubled + crowded).findings())
-    for said in (
-        "rank 1 was killed",
-        "stopped after 1 step",
-        "Oversubscribed",
-        "were cut",
-        "a GPU run",
-        "on a CPU",
-    ):
+    for said in ("rank 1 was killed", "stopped after 1 step", "Oversubscribed", "were cut", "a GPU run", "on a CPU"):
         assert said in text
     assert wb.Study().findings() == ["No run has finished."]
 
 
 @pytest.mark.parametrize("name", ["=1+1", "@x", " -2", "+a", "\tb"])
 def test_csv_keeps_formulas_as_text_and_numbers_as_numbers(make, name):
-    study = wb.Study(
-        [make({"model": name, "simpo_gamma": -1}), make({"model": 'a,"b"\n中', "simpo_gamma": 1})]
-    )
+    study = wb.Study([make({"model": name, "simpo_gamma": -1}), make({"model": 'a,"b"\n中', "simpo_gamma": 1})])
     first, second = csv.DictReader(io.StringIO(to_csv(study)))
     assert (first["model"], first["simpo_gamma"], second["model"]) == (f"'{name}", "-1", 'a,"b"\n中')
     assert first["run"][0] == second["baseline"][0] == "'"
 
 
 def test_amounts_round_into_the_next_unit():
-    assert [amount(size, "bytes") for size in (0, 999, 999_999, 1_234_567)] == [
-        "0 B",
-        "999 B",
-        "1 MB",
-        "1.23 MB",
-    ]
+    assert [amount(size, "bytes") for size in (0, 999, 999_999, 1_234_567)] == ["0 B", "999 B", "1 MB", "1.23 MB"]

@@ -19,24 +19,13 @@ def marked_up(make):
     pair |= {"chosen_pieces": ["", "中", MARKUP], "chosen_rewards": [0.1, 0.2, 0.0]}
     pair |= {"rejected_pieces": ["no"], "rejected_rewards": [-0.4]}
     code = [{"kind": "loss", "name": MARKUP, "entry": {"source": MARKUP}}]
-    texts = {
-        "notices": [MARKUP],
-        "log": MARKUP,
-        "error": MARKUP,
-        "registered": code,
-        "environment": {"a": MARKUP},
-    }
+    texts = {"notices": [MARKUP], "log": MARKUP, "error": MARKUP, "registered": code, "environment": {"a": MARKUP}}
     return make({"model": MARKUP}, tables={"extremes": [pair]}, status="failed", **texts)
 
 
 def test_user_text_stays_text(marked_up, make, tmp_path):
     study = wb.Study([marked_up, make({"model": "b"})])
-    cells = [
-        study._repr_html_(),
-        marked_up._repr_html_(),
-        static.findings_html(study),
-        static.pairs_html(marked_up),
-    ]
+    cells = [study._repr_html_(), marked_up._repr_html_(), static.findings_html(study), static.pairs_html(marked_up)]
     for html in [*cells, study.report(tmp_path / "report.html").read_text()]:
         assert "&lt;script&gt;alert" in html
         assert "<script>alert" not in html and "<img src=x" not in html
@@ -74,9 +63,7 @@ def test_a_report_needs_runs_and_a_file_name(make, tmp_path):
 def test_the_trace_has_every_span_on_tracks_that_never_cross(real, make):
     spans = [e for e in json.loads(chrome_trace(real[0]))["traceEvents"] if e["ph"] == "X"]
     assert len(spans) == len(real[0].table("timeline"))
-    assert max(e["ts"] + e["dur"] for e in spans) == pytest.approx(
-        real[0].steps["seconds"].iloc[-1] * 1e6, abs=2
-    )
+    assert max(e["ts"] + e["dur"] for e in spans) == pytest.approx(real[0].steps["seconds"].iloc[-1] * 1e6, abs=2)
     for a, b in itertools.pairwise(sorted(spans, key=lambda e: (e["tid"], e["ts"]))):
         assert a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"]
     with pytest.raises(wb.InputError, match="no timeline"):

@@ -31,14 +31,7 @@ def test_a_panel_draws_whatever_the_runs(name, troubled):
 
 def test_unfinished_modelled_and_oversubscribed_runs_are_marked(troubled, make):
     text = words(plots.step_time(troubled + make(config=troubled[0].config, environment={"cores": 1})))
-    for mark in (
-        "(failed)",
-        "(stopped)",
-        "(modelled)",
-        "(emulated)",
-        "† Oversubscribed",
-        "against a GPU run",
-    ):
+    for mark in ("(failed)", "(stopped)", "(modelled)", "(emulated)", "† Oversubscribed", "against a GPU run"):
         assert mark in text
 
 
@@ -51,47 +44,34 @@ def test_real_figures_add_up(real):
         assert table.loc[label, "bytes_per_step"] == pytest.approx(sent)
         assert plots.volume_by_purpose.data(real).loc[label].sum() == pytest.approx(sent)
         assert collectives["bytes_per_step"].sum() == pytest.approx(sent)
-        assert plots.rank_traffic.data(real, label).sum(axis=None) == pytest.approx(sent)
+        assert plots.rank_traffic.data(real, label).to_numpy().sum() == pytest.approx(sent)
         for panel in (plots.expert_load, plots.rank_load):
-            assert panel.data(run).sum(axis=None) == run.steps["copies"].sum()
+            assert panel.data(run).to_numpy().sum() == run.steps["copies"].sum()
 
 
 def test_the_copies_that_leave_are_the_bytes_that_alltoallv_dispatches(real):
     run = real["alltoallv"]
     calls, copies = run.table("calls"), plots.token_copies.data(run).iloc[0]
-    sent = calls.query("during == 'step' and purpose == 'dispatch' and `pass` == 'forward'")[
-        "bytes_sent"
-    ].sum()
+    sent = calls.query("during == 'step' and purpose == 'dispatch' and `pass` == 'forward'")["bytes_sent"].sum()
     leaving = (copies.sum() - copies["stays on its rank"]) * len(run.arrays["routing"])
     assert leaving * run.architecture["hidden"] * 4 == pytest.approx(sent)
 
 
 @pytest.mark.parametrize(
     ("op", "each", "bus"),
-    [
-        ("all_gather", 100, 3 / 4),
-        ("all_to_all", 100, 3 / 4),
-        ("all_reduce", 200, 6 / 4),
-        ("broadcast", 400, 1),
-    ],
+    [("all_gather", 100, 3 / 4), ("all_to_all", 100, 3 / 4), ("all_reduce", 200, 6 / 4), ("broadcast", 400, 1)],
 )
 def test_bandwidths_of_400_bytes_among_four_ranks_in_two_seconds(make, op, each, bus):
     senders = [0] if op == "broadcast" else range(4)
     common = {"step": 2, "op": op}
     calls = [common | {"rank": r, "bytes_sent": 3 * each, "exposed": 1.5, "hidden": 0.5} for r in senders]
-    ledger = [
-        common | {"rank": r, "peer": p, "bytes_sent": each} for r in senders for p in range(4) if p != r
-    ]
-    row = plots.volume_by_collective.data(make({"ranks": 4}, tables={"calls": calls, "ledger": ledger})).iloc[
-        0
-    ]
+    ledger = [common | {"rank": r, "peer": p, "bytes_sent": each} for r in senders for p in range(4) if p != r]
+    row = plots.volume_by_collective.data(make({"ranks": 4}, tables={"calls": calls, "ledger": ledger})).iloc[0]
     assert (row["algorithm_bandwidth"], row["bus_bandwidth"]) == pytest.approx((200, 200 * bus))
 
 
 def test_bytes_inside_and_between_nodes(make):
-    ledger = [
-        {"rank": r, "peer": p, "bytes_sent": size} for r, p, size in [(0, 1, 20), (1, 2, 6), (3, 2, 40)]
-    ]
+    ledger = [{"rank": r, "peer": p, "bytes_sent": size} for r, p, size in [(0, 1, 20), (1, 2, 6), (3, 2, 40)]]
     run = make({"ranks": 4, "ranks_per_node": 2}, sent=33, tables={"ledger": ledger})
     assert plots.node_traffic.data(run).iloc[0].to_dict() == {"between nodes": 3, "inside a node": 30}
     assert "9% of the bytes cross" in words(plots.node_traffic(run))
@@ -100,9 +80,7 @@ def test_bytes_inside_and_between_nodes(make):
 def test_a_forecasts_listed_ranks_stand_for_all(make):
     run = make({"ranks": 1024}, sent=10, basis="modelled")
     assert (
-        plots.volume_by_purpose.data(run).sum(axis=None)
-        == wb.Study([run]).table()["bytes_per_step"].sum()
-        == 10240
+        plots.volume_by_purpose.data(run).to_numpy().sum() == wb.Study([run]).table()["bytes_per_step"].sum() == 10240
     )
 
 

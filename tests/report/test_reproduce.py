@@ -40,16 +40,11 @@ def test_python_and_shell_give_the_same_runs_in_the_same_order(make, evaluate, d
     assert evaluate(python_for(BASE.given(), AXES, design)) == evaluate(python_source(study)) == configs
 
     words = shlex.split(shell_command(study))
-    options = {
-        flag: [b for a, b in zip(words[2::2], words[3::2], strict=True) if a == flag] for flag in words[2::2]
-    }
+    options = {flag: [b for a, b in zip(words[2::2], words[3::2], strict=True) if a == flag] for flag in words[2::2]}
     assert (words[:2], options.get("--design", ["grid"])) == (["workbench", "ablate"], [design])
     values, axes = (dict(word.split("=", 1) for word in options[flag]) for flag in ("--set", "--vary"))
     base = wb.Config(**{key: config_text.parse_value(key, text) for key, text in values.items()})
-    assert (
-        expand(base, {key: config_text.parse_axis(key, text) for key, text in axes.items()}, design)
-        == configs
-    )
+    assert expand(base, {key: config_text.parse_axis(key, text) for key, text in axes.items()}, design) == configs
 
 
 def test_part_of_a_grid_is_listed_run_by_run(make, evaluate):

@@ -81,9 +81,7 @@ def tab(page, title):
 
 
 def press(page, text, setting=None):
-    page.locator(f".bench-field-{setting}" if setting else ".bench").get_by_text(
-        text, exact=True
-    ).first.click()
+    page.locator(f".bench-field-{setting}" if setting else ".bench").get_by_text(text, exact=True).first.click()
 
 
 def ranks_of(server):

@@ -17,10 +17,7 @@ from workbench.sweeps.kernels import machine_rates
 _LAYOUTS: list[dict[str, Any]] = [
     {},
     {"recompute": True, "micro_batches": 2, "packing": False, "share_prompt": False},
-    *(
-        {"ranks": 2, "dispatch": name}
-        for name in ("allgather", "alltoallv", "alltoallv_dedup", "alltoall_padded")
-    ),
+    *({"ranks": 2, "dispatch": name} for name in ("allgather", "alltoallv", "alltoallv_dedup", "alltoall_padded")),
     {"ranks": 2, "dual_batch_overlap": True, "sharding": "stage1"},
     {"ranks": 2, "tensor_parallel_degree": 2},
     {"ranks": 2, "tensor_parallel_degree": 2, "sequence_parallel": True},
@@ -62,33 +59,21 @@ def _checks(device: str) -> Iterator[Check]:
         version = here.get(name) or here.get(f"{name}-gpu")
         yield Check(name, bool(version), version or "not installed", "" if version else reinstall)
     yield Check(
-        "machine",
-        True,
-        f"{here['processor']}, {here['cores']} core(s), {here['memory_bytes'] / 2**30:.0f} GiB",
+        "machine", True, f"{here['processor']}, {here['cores']} core(s), {here['memory_bytes'] / 2**30:.0f} GiB"
     )
-    yield _attempt(
-        "cache", "set WORKBENCH_CACHE to a writable folder", lambda: str(cache_dir("kernels").parent)
-    )
+    yield _attempt("cache", "set WORKBENCH_CACHE to a writable folder", lambda: str(cache_dir("kernels").parent))
     got: dict[str, str] = {}
-    fix = (
-        reinstall if device == "cpu" else "replace paddlepaddle with the paddlepaddle-gpu build for your CUDA"
-    )
+    fix = reinstall if device == "cpu" else "replace paddlepaddle with the paddlepaddle-gpu build for your CUDA"
     yield _attempt("one rank", fix, lambda: got.update(_trial(device=device).implementations) or "trains")
     yield from (Check(toggle, True, implementation) for toggle, implementation in got.items())
     yield _attempt("matrix rate", reinstall, _rates)
     fix = "pip install --force-reinstall mpich mpi4py, or set backend=paddle"
     yield _attempt("MPI", fix, lambda: f"{_trial(ranks=2).config['ranks']} ranks train under {mpiexec()}")
-    yield _attempt(
-        "PaddleNLP", reinstall, lambda: f"its trainer runs {_trial(trainer='paddlenlp').config['model']}"
-    )
-    build = here.get("paddlepaddle-gpu")
-    yield Check(
-        "GPU",
-        True,
-        f"paddlepaddle-gpu {build}; try --verify --device gpu"
-        if build
-        else "no CUDA build of Paddle; runs use the CPU",
-    )
+    yield _attempt("PaddleNLP", reinstall, lambda: f"its trainer runs {_trial(trainer='paddlenlp').config['model']}")
+    if build := here.get("paddlepaddle-gpu"):
+        yield Check("GPU", True, f"paddlepaddle-gpu {build}; try --verify --device gpu")
+    else:
+        yield Check("GPU", True, "no CUDA build of Paddle; runs use the CPU")
 
 
 def _parity(device: str) -> Iterator[Check]:
@@ -101,17 +86,12 @@ def _parity(device: str) -> Iterator[Check]:
         same = row.parity.verdict == "same"
         found = str(row.parity) if same else row.run.error or row.parity.reason
         yield Check(
-            f"parity, {name}",
-            same,
-            found,
-            "" if same else "avoid these settings here; two ranks need two GPUs",
+            f"parity, {name}", same, found, "" if same else "avoid these settings here; two ranks need two GPUs"
         )
 
 
 def doctor(
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Also check every kind of layout against one rank.")
-    ] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Also check every kind of layout against one rank.")] = False,
     device: Annotated[str, typer.Option(help="cpu or gpu.")] = "cpu",
     compile_only: Annotated[
         bool, typer.Option("--compile", help="Only compile the kernels, ahead of the first run.")

@@ -11,24 +11,14 @@ from workbench.errors import InputError
 
 
 def export(
-    source: Annotated[
-        Path, typer.Argument(help="A checkpoint or a run's folder; with --launch-file, a config file.")
-    ],
+    source: Annotated[Path, typer.Argument(help="A checkpoint or a run's folder; with --launch-file, a config file.")],
     folder: Annotated[Path, typer.Argument(help="Where to write.")],
-    adapters: Annotated[
-        bool, typer.Option("--adapters", help="Write LoRA adapters apart, not merged.")
-    ] = False,
-    layout: Annotated[
-        Literal["transformers", "paddlenlp"] | None, typer.Option(help="Default: transformers.")
-    ] = None,
+    adapters: Annotated[bool, typer.Option("--adapters", help="Write LoRA adapters apart, not merged.")] = False,
+    layout: Annotated[Literal["transformers", "paddlenlp"] | None, typer.Option(help="Default: transformers.")] = None,
     dtype: Annotated[Literal["float32", "bfloat16"] | None, typer.Option(help="Default: float32.")] = None,
-    model: Annotated[
-        Path | None, typer.Option(help="Where the starting model is now, if it has moved.")
-    ] = None,
+    model: Annotated[Path | None, typer.Option(help="Where the starting model is now, if it has moved.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
-    launch_file: Annotated[
-        bool, typer.Option("--launch-file", help="Write dpo_argument.json and its data.")
-    ] = False,
+    launch_file: Annotated[bool, typer.Option("--launch-file", help="Write dpo_argument.json and its data.")] = False,
     sets: Sets = None,
 ) -> None:
     """Write trained weights as safetensors, or a Config as a launch file for PaddleNLP."""

@@ -7,16 +7,7 @@ import typer
 
 import workbench as wb
 from workbench.commands import options
-from workbench.commands.options import (
-    AsJson,
-    ConfigFile,
-    ReportFile,
-    Sets,
-    Varies,
-    note,
-    print_json,
-    print_table,
-)
+from workbench.commands.options import AsJson, ConfigFile, ReportFile, Sets, Varies, note, print_json, print_table
 from workbench.errors import InputError
 
 _SHOWN = [
@@ -29,9 +20,7 @@ def _lengths(text: str) -> list[int]:
     try:
         return [int(part) for part in text.split(",")]
     except ValueError:
-        raise InputError(
-            f"--lengths {text}: give prompt, chosen and rejected tokens, such as 512,256,256"
-        ) from None
+        raise InputError(f"--lengths {text}: give prompt, chosen and rejected tokens, such as 512,256,256") from None
 
 
 def _routing(text: str) -> Any:
@@ -52,19 +41,14 @@ def forecast(
     hardware: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME",
-            help="h100 (default), a100, h100+ethernet, local, or a file. Repeat it to compare.",
+            metavar="NAME", help="h100 (default), a100, h100+ethernet, local, or a file. Repeat it to compare."
         ),
     ] = None,
-    lengths: Annotated[
-        str | None, typer.Option(metavar="P,C,R", help="Tokens of each pair, in place of data.")
-    ] = None,
+    lengths: Annotated[str | None, typer.Option(metavar="P,C,R", help="Tokens of each pair, in place of data.")] = None,
     routing: Annotated[
         str, typer.Option(help="uniform, skewed, a skew such as 2.5, or a recorded run's folder.")
     ] = "uniform",
-    best: Annotated[
-        int | None, typer.Option(metavar="DEVICES", help="Search for the best layout on so many.")
-    ] = None,
+    best: Annotated[int | None, typer.Option(metavar="DEVICES", help="Search for the best layout on so many.")] = None,
     report: ReportFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -84,27 +68,21 @@ def forecast(
     else:
         print_table(study.table()[_SHOWN], index=True)
         print("", *([layout.reason, repr(layout.config)] if found else study.findings()), sep="\n")
-    for notice in study.notices:
+    for notice in study.notices if as_json else ():  # otherwise they are among the findings
         note(notice)
     if report:
         note(f"Wrote {study.report(report)}")
 
 
 def calibrate(
-    table: Annotated[
-        Path | None, typer.Argument(metavar="[TABLE]", help="A CSV of NCCL timings to fit.")
-    ] = None,
-    name: Annotated[
-        str | None, typer.Option(help="For --hardware. Default: local, or the table's name.")
-    ] = None,
+    table: Annotated[Path | None, typer.Argument(metavar="[TABLE]", help="A CSV of NCCL timings to fit.")] = None,
+    name: Annotated[str | None, typer.Option(help="For --hardware. Default: local, or the table's name.")] = None,
     like: Annotated[
         str | None, typer.Option(help="With a table: the profile that gives the rest. Default: h100.")
     ] = None,
     ranks: Annotated[int | None, typer.Option(help="Ranks to measure on. Default: 2, or one a host.")] = None,
     hosts: Annotated[str | None, typer.Option(metavar="A,B", help="Hosts for mpiexec.")] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the profile here as well.")
-    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the profile here as well.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a hardware profile: measure this machine (about a minute), or fit a table of timings."""

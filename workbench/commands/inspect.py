@@ -51,11 +51,7 @@ def reference() -> str:
             if setting.group == group:
                 default, choices = Config.model_fields[name].default, Config.choices(name) or []
                 named = ", ".join(f"`{choice}`" for choice in choices if isinstance(choice, str))
-                offered = (
-                    f" {'Such as' if setting.open else 'One of'} {named}."
-                    if named and not setting.kernel
-                    else ""
-                )
+                offered = f" {'Such as' if setting.open else 'One of'} {named}." if named and not setting.kernel else ""
                 shown = "" if default is None else f"`{json.dumps(default)}`"
                 lines.append(f"| `{name}`{' †' * setting.mathematics} | {shown} | {setting.help}{offered} |")
         lines.append("")

@@ -13,9 +13,7 @@ from workbench.commands.options import note
 def shipped_notebooks() -> list[Path]:
     """In a wheel they lie inside the package, and in a checkout beside it."""
     package = Path(__file__).parents[1]
-    return sorted((package / "notebooks").glob("*.ipynb")) or sorted(
-        (package.parent / "notebooks").glob("*.ipynb")
-    )
+    return sorted((package / "notebooks").glob("*.ipynb")) or sorted((package.parent / "notebooks").glob("*.ipynb"))
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
@@ -38,12 +36,7 @@ def lab(
         note(f"The notebooks are in {first.parent.resolve()}")
         return
     as_root = ["--allow-root"] if os.geteuid() == 0 else []  # as in most containers
-    options = [
-        "--ip=127.0.0.1",
-        f"--LabApp.default_url=/lab/tree/{first.as_posix()}",
-        *as_root,
-        *context.args,
-    ]
+    options = ["--ip=127.0.0.1", f"--LabApp.default_url=/lab/tree/{first.as_posix()}", *as_root, *context.args]
     # The kernel is started as `python`, which must be this one.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options])

@@ -17,12 +17,10 @@ from workbench.results.run import json_safe
 from workbench.runner.plan import MOST_RUNS
 
 ConfigFile = Annotated[
-    Path | None,
-    typer.Argument(metavar="[CONFIG]", help="A JSON or YAML file of settings.", show_default=False),
+    Path | None, typer.Argument(metavar="[CONFIG]", help="A JSON or YAML file of settings.", show_default=False)
 ]
 Sets = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="One setting; `workbench settings` lists them."),
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; `workbench settings` lists them.")
 ]
 Varies = Annotated[list[str] | None, typer.Option("--vary", metavar="KEY=A,B", help="An axis of the study.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
@@ -37,9 +35,7 @@ def _assignments(option: str, items: list[str] | None) -> Iterator[tuple[str, st
         yield key_name(key), text
 
 
-def config_from(
-    file: Path | None, sets: list[str] | None, axes: dict[str, list[Any]] | None = None
-) -> Config:
+def config_from(file: Path | None, sets: list[str] | None, axes: dict[str, list[Any]] | None = None) -> Config:
     """A base that is possible only together with some values of the axes takes the first such."""
     changes = {key: parse_value(key, text) for key, text in _assignments("--set", sets)}
     try:

@@ -44,9 +44,7 @@ def dispatch(
     dispatch: Annotated[str | None, _list("Default: all; speed-ups are against the first.")] = None,
     experts: Annotated[int | None, typer.Option(help="Default: 24.")] = None,
     expert_width: Annotated[int | None, typer.Option(help="Default: 128.")] = None,
-    routing: Annotated[
-        str, typer.Option(help="uniform, skewed, or the folder of a recorded run.")
-    ] = "uniform",
+    routing: Annotated[str, typer.Option(help="uniform, skewed, or the folder of a recorded run.")] = "uniform",
     skew: Annotated[float | None, typer.Option(help="Zipf exponent of skewed routing. Default: 1.")] = None,
     capacity_factor: Annotated[float | None, typer.Option(help="For alltoall_padded.")] = None,
     backward: Annotated[bool, typer.Option("--backward/--forward-only")] = True,
@@ -56,16 +54,8 @@ def dispatch(
 ) -> None:
     """Time one MoE layer under each dispatcher, and count the bytes that a rank sends."""
     axes = _axes(plot, tokens=tokens, hidden=hidden, top_k=top_k, ranks=ranks, link=link, dispatch=dispatch)
-    layer: dict[str, Any] = {
-        "experts": experts,
-        "expert_width": expert_width,
-        "capacity_factor": capacity_factor,
-    }
-    _show(
-        sweep_dispatch(**axes | layer, routing=routing, skew=skew, backward=backward, rounds=rounds),
-        as_json,
-        plot,
-    )
+    layer: dict[str, Any] = {"experts": experts, "expert_width": expert_width, "capacity_factor": capacity_factor}
+    _show(sweep_dispatch(**axes | layer, routing=routing, skew=skew, backward=backward, rounds=rounds), as_json, plot)
 
 
 def kernels(

@@ -52,14 +52,14 @@ def run(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -> 
         raise typer.Exit(1)
 
 
-def show_study(study: wb.Study, as_json: bool, report: Path | None) -> None:
+def _show(study: wb.Study, as_json: bool, report: Path | None) -> None:
     if as_json:
         print_json(study.to_dict())
+        for notice in study.notices:
+            note(notice)
     else:
         print_table(study.table()[_SHOWN], index=True)
-        print("", *study.findings(), sep="\n")
-    for notice in study.notices:
-        note(notice)
+        print("", *study.findings(), sep="\n")  # the notices are among them
     if report:
         note(f"Wrote {study.report(report)}")
 
@@ -69,9 +69,7 @@ def ablate(
     sets: Sets = None,
     varies: Varies = None,
     design: Annotated[Design, typer.Option(help="How the axes combine.")] = "grid",
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Run again what the study's folder already holds.")
-    ] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Run again what the study's folder already holds.")] = False,
     report: ReportFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -81,7 +79,7 @@ def ablate(
         raise InputError(f"an ablation starts its own ranks; run it without {launcher.name}, and set hosts")
     axes = axes_from(varies)
     study = wb.ablate(config_from(file, sets, axes), axes, design=design, fresh=fresh)
-    show_study(study, as_json, report)
+    _show(study, as_json, report)
     note(f"Saved in {study.folder}")
     if any(run.status != "ok" for run in study):
         raise typer.Exit(1)
@@ -95,9 +93,7 @@ def score(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -
 
 def report(
     folder: Annotated[Path, typer.Argument(help="A study's folder.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path("report.html"),
 ) -> None:
     """Build the HTML report of a saved study."""
     study = wb.load(folder)

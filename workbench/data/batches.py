@@ -62,9 +62,7 @@ class Batch:
             return np.zeros(len(self.tokens), np.uint32)
         salt = np.random.SeedSequence([self.dropout_seed, site]).generate_state(2, np.uint64)
         mixed = (self.tokens.identity.astype(np.uint64) ^ salt[0]) * np.uint64(0x9E3779B97F4A7C15)
-        return (((mixed ^ (mixed >> np.uint64(32))) * (salt[1] | np.uint64(1))) >> np.uint64(32)).astype(
-            np.uint32
-        )
+        return (((mixed ^ (mixed >> np.uint64(32))) * (salt[1] | np.uint64(1))) >> np.uint64(32)).astype(np.uint32)
 
 
 def length(example: Example) -> int:
@@ -89,22 +87,16 @@ class _Builder:
         self.spans: list[tuple[int, ...]] = []
         self.targets: list[Array] = [np.empty(0, np.int64)]
 
-    def span(
-        self, ids: Array, first: int, pair: int, part: Any, repeat: Any, prefix: range = range(0)
-    ) -> range:
+    def span(self, ids: Array, first: int, pair: int, part: Any, repeat: Any, prefix: range = range(0)) -> range:
         start, self.size = self.size, self.size + len(ids)
-        self.columns.append(
-            np.stack(np.broadcast_arrays(ids, first + np.arange(len(ids)), pair, part, repeat))
-        )
+        self.columns.append(np.stack(np.broadcast_arrays(ids, first + np.arange(len(ids)), pair, part, repeat)))
         self.spans.append((start, self.size, prefix.start, prefix.stop))
         return range(start, self.size)
 
     def response(self, lead: Array, reply: Array, first: int, pair: int, part: int, prefix: range) -> None:
         """`lead` is the end of the prompt that this span computes itself."""
         in_reply = np.arange(len(lead) + len(reply) - 1) >= len(lead)
-        self.span(
-            np.concatenate([lead, reply[:-1]]), first, pair, in_reply * part, ~in_reply & (part == 2), prefix
-        )
+        self.span(np.concatenate([lead, reply[:-1]]), first, pair, in_reply * part, ~in_reply & (part == 2), prefix)
         self.targets.append(np.arange(self.size - len(reply), self.size))
 
     def pad(self, size: int) -> None:

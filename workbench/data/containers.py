@@ -67,15 +67,11 @@ def _json_document(text: str, name: str, line: int, columns: Columns) -> Rows:
         except json.JSONDecodeError as error:
             at = line + text.count("\n", counted, error.pos)
             place = f"column {error.colno}" if at == line else f"line {at}, column {error.colno}"
-            comma = text[counted : error.pos].rstrip().endswith(",") and text.startswith(
-                ("}", "]"), error.pos
-            )
+            comma = text[counted : error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos)
             cause = "remove the comma before the bracket" if comma else error.msg
             raise InputError(f"{name}:{line}: not valid JSON at {place}: {cause}") from None
         except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{name}:{line}: {error if isinstance(error, ValueError) else TOO_DEEP}"
-            ) from None
+            raise InputError(f"{name}:{line}: {error if isinstance(error, ValueError) else TOO_DEEP}") from None
         yield from _unwrap(record, line, columns)
     if in_array:
         raise InputError(f"{name}:{line}: the file ends inside a JSON array, so it seems to be cut short")
@@ -208,9 +204,7 @@ def _content(path: Path, name: str) -> bytes:
             stream, content = opener(file) if opener else file, io.BytesIO()
             while chunk := stream.read(1 << 24):
                 if content.tell() + len(chunk) > MAX_FILE:
-                    raise InputError(
-                        f"{name} is over the limit of {MAX_FILE >> 30} GiB. Split it into a folder."
-                    )
+                    raise InputError(f"{name} is over the limit of {MAX_FILE >> 30} GiB. Split it into a folder.")
                 content.write(chunk)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"cannot read {name}: {error}") from None

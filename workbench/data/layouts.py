@@ -7,16 +7,7 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from workbench.data.messages import (
-    as_list,
-    as_messages,
-    as_objects,
-    as_text,
-    is_missing,
-    turn,
-    unexpected,
-    unquote,
-)
+from workbench.data.messages import as_list, as_messages, as_objects, as_text, is_missing, turn, unexpected, unquote
 from workbench.data.pairs import Message, Pair, message_text, shared_start
 from workbench.errors import InputError
 
@@ -70,9 +61,7 @@ def _implicit(record: Record, chosen: Any, rejected: Any) -> Sides:
     if prompt or good == bad or not all(side and message_text(side[0]).strip() for side in (good, bad)):
         return prompt, good, bad
     # Another column of sentences is more likely the prompt than the replies' first words are.
-    others = [
-        key for key, value in record.items() if key not in KEYS and isinstance(value, str) and " " in value
-    ]
+    others = [key for key, value in record.items() if key not in KEYS and isinstance(value, str) and " " in value]
     if isinstance(chosen, str) and isinstance(rejected, str) and not others:
         shared = shared_start(chosen.rstrip(), rejected.rstrip())
         if (split := shared.rfind("\n")) > 0 or (split := shared.rfind(" ")) > 0:
@@ -204,9 +193,7 @@ def _fitting(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[Layout]:
     if fitting := [layout for layout in LAYOUTS if set(layout.keys) <= set(keys)]:
         unread = [sorted(set(columns) - {*fit.keys, *fit.optional, "system", "tools"}) for fit in fitting]
         if all(unread):
-            raise InputError(
-                f"the {fitting[0].name} layout does not read {unread[0][0]!r}, which columns maps"
-            )
+            raise InputError(f"the {fitting[0].name} layout does not read {unread[0][0]!r}, which columns maps")
         return [layout for layout, ignored in zip(fitting, unread, strict=True) if not ignored]
     nearest = max(LAYOUTS, key=lambda layout: len(set(layout.keys) & set(keys)))
     missing = [key for key in nearest.keys if key not in keys]

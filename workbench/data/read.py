@@ -88,9 +88,7 @@ def _hub_records(source: str) -> Iterable[Any]:
         raise InputError(f"data {source!r} is not a file, and the hub did not supply it: {error}") from None
 
 
-def _collect(
-    source: str, parts: Iterable[tuple[str, Rows]], columns: dict[str, str], notes: list[str]
-) -> Dataset:
+def _collect(source: str, parts: Iterable[tuple[str, Rows]], columns: dict[str, str], notes: list[str]) -> Dataset:
     pairs: list[Pair] = []
     skipped: list[Skipped] = []
     layouts: Counter[str] = Counter()

@@ -41,9 +41,7 @@ class Schedule:
     def after(self, steps: int, pairs: int) -> Self:
         """To continue a run that took only `pairs` in its `steps`, because its last one ended an epoch."""
         empty = np.full(steps * self.pairs_per_step - pairs, -1)
-        return dataclasses.replace(
-            self, order=np.concatenate([self.order[:pairs], empty, self.order[pairs:]])
-        )
+        return dataclasses.replace(self, order=np.concatenate([self.order[:pairs], empty, self.order[pairs:]]))
 
     def chunks(self, indices: Array) -> list[Array]:
         return [indices[at : at + self.pairs_per_step] for at in range(0, len(indices), self.pairs_per_step)]
@@ -83,9 +81,7 @@ def split_pairs(c: Config) -> tuple[list[Pair], Array, Array]:
     return pairs, pool, held_out
 
 
-def plan_steps(
-    c: Config, tokenizer: Tokenizer, *, each_pair_once: bool = False
-) -> tuple[Schedule, list[Pair]]:
+def plan_steps(c: Config, tokenizer: Tokenizer, *, each_pair_once: bool = False) -> tuple[Schedule, list[Pair]]:
     """Tokenises only what the run will use. Returns the pair behind each example too."""
     pairs, pool, held_out = split_pairs(c)
     if each_pair_once:
@@ -93,16 +89,13 @@ def plan_steps(
     else:
         total = (c.max_steps or 0) * c.pairs_per_step or max(1, round((c.num_train_epochs or 0) * len(pool)))
         epochs = (
-            np.random.default_rng([c.seed, 2, n]).permutation(pool) if c.shuffle else pool
-            for n in itertools.count()
+            np.random.default_rng([c.seed, 2, n]).permutation(pool) if c.shuffle else pool for n in itertools.count()
         )
         order = np.concatenate(list(itertools.islice(epochs, -(-total // len(pool)))))[:total]
     used, index = np.unique(np.concatenate([order, held_out]), return_inverse=True)
     assert c.max_prompt_len is not None
     examples = [tokenizer.encode(pairs[i], c.max_seq_len, c.max_prompt_len) for i in used]
-    return Schedule(examples, index[: len(order)], index[len(order) :], c.pairs_per_step), [
-        pairs[i] for i in used
-    ]
+    return Schedule(examples, index[: len(order)], index[len(order) :], c.pairs_per_step), [pairs[i] for i in used]
 
 
 def micro_batches(examples: Sequence[Example], c: Config, data_rank: int) -> list[list[Batch]]:
@@ -114,13 +107,7 @@ def micro_batches(examples: Sequence[Example], c: Config, data_rank: int) -> lis
     own = deal(examples, range(len(examples)), data_ranks)[data_rank]
     return [
         [
-            pack(
-                examples,
-                half,
-                share_prompt=c.share_prompt,
-                packing=c.packing,
-                multiple=c.tensor_parallel_degree,
-            )
+            pack(examples, half, share_prompt=c.share_prompt, packing=c.packing, multiple=c.tensor_parallel_degree)
             for half in deal(examples, micro, 1 + c.dual_batch_overlap)
         ]
         for micro in deal(examples, own, c.micro_batches)

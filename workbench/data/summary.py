@@ -50,15 +50,12 @@ class Summary:
             lines.append(f"  The figures below are from a seeded sample of {self.measured:,} pairs.")
         lines += ["", f"{'Tokens':10}" + "".join(f"{title:>9}" for title in ("min", "median", "95%", "max"))]
         for part, lengths in self.lengths.items():
-            lines.append(
-                f"{part:10}" + "".join(f"{n:9,.0f}" for n in np.percentile(lengths, [0, 50, 95, 100]))
-            )
+            lines.append(f"{part:10}" + "".join(f"{n:9,.0f}" for n in np.percentile(lengths, [0, 50, 95, 100])))
+        blunted = f", and leave {self.cut_to_identical:,} with identical replies" if self.cut_to_identical else ""
         lines += [
             "",
             f"max_seq_len={self.max_seq_len} and max_prompt_len={self.max_prompt_len} cut {self.cut_pairs:,} "
-            f"of {self.measured:,} pairs, by {self.cut_tokens:,} tokens in all"
-            + f", and leave {self.cut_to_identical:,} with identical replies"
-            * bool(self.cut_to_identical),
+            f"of {self.measured:,} pairs, by {self.cut_tokens:,} tokens in all{blunted}",
             f"The chosen reply is longer in {self.chosen_longer:.0%} of pairs and shorter in "
             f"{self.rejected_longer:.0%}: {self.mean_length_difference:+.1f} tokens on average",
         ]
@@ -77,9 +74,7 @@ def _one_line(text: str, width: int = 96) -> str:
 def summarise(dataset: Dataset, tokenizer: Tokenizer, max_seq_len: int, max_prompt_len: int) -> Summary:
     pairs = dataset.pairs
     if len(pairs) > SAMPLE:
-        pairs = [
-            pairs[i] for i in np.sort(np.random.default_rng(0).choice(len(pairs), SAMPLE, replace=False))
-        ]
+        pairs = [pairs[i] for i in np.sort(np.random.default_rng(0).choice(len(pairs), SAMPLE, replace=False))]
     sizes, cuts, identical = [], [], 0
     for pair in pairs:
         example = tokenizer.encode(pair, max_seq_len, max_prompt_len)
@@ -96,12 +91,7 @@ def summarise(dataset: Dataset, tokenizer: Tokenizer, max_seq_len: int, max_prom
         measured=len(pairs),
         max_seq_len=max_seq_len,
         max_prompt_len=max_prompt_len,
-        lengths={
-            "prompt": prompt,
-            "chosen": chosen,
-            "rejected": rejected,
-            "total": prompt + chosen + rejected,
-        },
+        lengths={"prompt": prompt, "chosen": chosen, "rejected": rejected, "total": prompt + chosen + rejected},
         cut_pairs=len(cuts),
         cut_tokens=sum(cuts),
         cut_to_identical=identical,
@@ -109,12 +99,7 @@ def summarise(dataset: Dataset, tokenizer: Tokenizer, max_seq_len: int, max_prom
         rejected_longer=float(np.mean(chosen < rejected)),
         mean_length_difference=float(np.mean(chosen - rejected)),
         preview=[
-            {
-                "origin": p.origin,
-                "prompt": p.prompt_text,
-                "chosen": p.chosen_text,
-                "rejected": p.rejected_text,
-            }
+            {"origin": p.origin, "prompt": p.prompt_text, "chosen": p.chosen_text, "rejected": p.rejected_text}
             for p in dataset.pairs[:_SHOWN]
         ],
     )

@@ -12,7 +12,6 @@ import jinja2.sandbox
 from workbench.data.pairs import Message, message_text
 from workbench.errors import InputError
 
-_NOW = datetime.now()  # a prompt that states the date must not change during a run
 _MAX_SECONDS = 5.0
 _MAX_REPEAT = 1 << 20
 
@@ -54,12 +53,10 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        sandbox = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-        )
+    def __init__(self, source: str, special_tokens: dict[str, str], now: datetime) -> None:
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])
         sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_NOW.strftime)
+        sandbox.globals.update(special_tokens, raise_exception=_refuse, strftime_now=now.strftime)
         self.source = source
         try:
             self._template = sandbox.from_string(source)

@@ -60,9 +60,7 @@ def _legacy_encoding(raw: bytes, fault: int) -> str | None:
     if 2 * as_utf8.count("\ufffd") <= len(as_utf8):
         return None  # mostly sound UTF-8: the file is damaged
     if _first_fault(raw, "gb18030") is None:
-        codes = [
-            letter.encode("gb18030") for letter in _NON_ASCII.findall(sample.decode("gb18030", "ignore"))
-        ]
+        codes = [letter.encode("gb18030") for letter in _NON_ASCII.findall(sample.decode("gb18030", "ignore"))]
         # A Western "’t" is also a valid, but rare, character: common ones never end in an ASCII letter.
         if sum(len(code) == 4 or min(code) > 0xA0 for code in codes) >= 0.75 * len(codes):
             return "gb18030"

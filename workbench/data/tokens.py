@@ -4,6 +4,7 @@ import json
 import os
 from bisect import bisect_left
 from collections.abc import Iterable
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ import numpy as np
 from workbench.data.pairs import Message, Pair, shared_start
 from workbench.data.text import decode
 from workbench.errors import InputError, refuse
+
+STARTED = datetime.now()
+"""The time that templates are told. A prompt that states the date must not change between runs."""
 
 _BYTE_SPECIALS = ["<|bos|>", "<|eos|>", "<|user|>", "<|assistant|>"]  # ids 256 to 259
 _BYTE_TEMPLATE = (
@@ -36,26 +40,22 @@ class Example(NamedTuple):
 class Tokenizer:
     """A `tokenizers` model (`backend`), its tokenizer_config.json (`settings`) and its `template` or None."""
 
-    def __init__(self, backend: Any, settings: dict[str, Any], template: str | None) -> None:
+    def __init__(self, backend: Any, settings: dict[str, Any], template: str | None, now: datetime) -> None:
         from workbench.data.templates import ChatTemplate
 
         backend.no_truncation()
         backend.no_padding()
-        self.backend, self.settings, self.template = backend, settings, template
+        self.backend, self.settings, self.template, self.now = backend, settings, template, now
         self.vocab_size: int = max(backend.get_vocab().values(), default=-1) + 1
         named = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
-        special = {
-            key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)
-        }
-        self._chat = ChatTemplate(template or _PLAIN_TEMPLATE, special)
+        special = {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
+        self._chat = ChatTemplate(template or _PLAIN_TEMPLATE, special, now)
         self.bos_id: int | None = backend.token_to_id(special.get("bos_token", ""))
         self.eos_id: int | None = backend.token_to_id(special.get("eos_token", ""))
         adds_bos = settings.get("add_bos_token", backend.encode("a").ids[:1] == [self.bos_id])
         self._start = [self.bos_id] if adds_bos and self.bos_id is not None else []
         if template is None and self.eos_id is None:
-            raise InputError(
-                "with no chat template, tokenizer_config.json must name an eos_token to end replies"
-            )
+            raise InputError("with no chat template, tokenizer_config.json must name an eos_token to end replies")
 
     def encode(self, pair: Pair, max_seq_len: int, max_prompt_len: int) -> Example:
         """Over the limit: drop the oldest turns, then the prompt's start, then the replies' tails."""
@@ -81,9 +81,7 @@ class Tokenizer:
 
     def _templated(self, pair: Pair, prompt: list[Message]) -> Ids:
         head = self._chat.render(prompt, pair.tools, True)
-        full = [
-            self._chat.render(prompt + reply, pair.tools, False) for reply in (pair.chosen, pair.rejected)
-        ]
+        full = [self._chat.render(prompt + reply, pair.tools, False) for reply in (pair.chosen, pair.rejected)]
         if not all(text.startswith(head) for text in full):
             # Reasoning models open a thought in the generation prompt that finished turns do not have.
             head = shared_start(head, *full)
@@ -96,9 +94,7 @@ class Tokenizer:
     def _plain(self, pair: Pair, prompt: list[Message]) -> Ids:
         head = self._chat.render(prompt, pair.tools, True)
         ids = self._ids(head)
-        chosen, rejected = (
-            self._continuation(head, ids, text) for text in (pair.chosen_text, pair.rejected_text)
-        )
+        chosen, rejected = (self._continuation(head, ids, text) for text in (pair.chosen_text, pair.rejected_text))
         for reply in (chosen, rejected):
             if self.eos_id is not None and reply[-1:] != [self.eos_id]:
                 reply.append(self.eos_id)
@@ -128,9 +124,7 @@ class Tokenizer:
 
         if not starts:
             return None
-        return since(
-            starts[bisect_left(starts[:-1], True, key=lambda i: sum(map(len, since(i))) <= max_seq_len)]
-        )
+        return since(starts[bisect_left(starts[:-1], True, key=lambda i: sum(map(len, since(i))) <= max_seq_len)])
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """The text of each token. A character that spans several tokens goes to the last of them."""
@@ -157,30 +151,24 @@ def _cut(ids: Ids, max_seq_len: int, max_prompt_len: int) -> Ids:
     return prompt, chosen, rejected
 
 
-def load_tokenizer(folder: Path | None, chat_template: str = "auto") -> Tokenizer:
+def load_tokenizer(folder: Path | None, chat_template: str = "auto", now: datetime | None = None) -> Tokenizer:
     """The tokenizer in a model's folder, or for None the presets' byte tokenizer.
 
     `chat_template` is "auto" (the model's own, if it has one), "none", a file, or Jinja text.
     """
     if chat_template not in ("auto", "none") and "{{" not in chat_template and "{%" not in chat_template:
         if not os.path.isfile(path := os.path.expanduser(chat_template)):
-            raise refuse(
-                "chat_template", chat_template, "give 'auto', 'none', an existing file or Jinja text"
-            )
+            raise refuse("chat_template", chat_template, "give 'auto', 'none', an existing file or Jinja text")
         if not (found := _template_in(Path(path))):
             raise refuse("chat_template", chat_template, "this file holds no template")
         chat_template = found
-    files = (
-        [] if folder is None else [*Path(folder).glob("*token*.json"), *Path(folder).glob("chat_template.*")]
-    )
-    stamps = frozenset(
-        (file, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()
-    )
-    return _load(folder and Path(folder).absolute(), chat_template, stamps)
+    files = [] if folder is None else [*Path(folder).glob("*token*.json"), *Path(folder).glob("chat_template.*")]
+    stamps = frozenset((file, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists())
+    return _load(folder and Path(folder).absolute(), chat_template, now or STARTED, stamps)
 
 
 @lru_cache(maxsize=8)
-def _load(folder: Path | None, chat_template: str, stamps: frozenset) -> Tokenizer:
+def _load(folder: Path | None, chat_template: str, now: datetime, stamps: frozenset) -> Tokenizer:
     import tokenizers
 
     if folder is None:
@@ -196,13 +184,11 @@ def _load(folder: Path | None, chat_template: str, stamps: frozenset) -> Tokeniz
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
         settings = _settings(folder / "special_tokens_map.json") | _settings(folder / "tokenizer_config.json")
-        files = [
-            folder / name for name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
-        ]
+        files = [folder / name for name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")]
         own = (_template_in(file) for file in files if file.exists())
     if chat_template == "auto":
-        return Tokenizer(backend, settings, next(filter(None, own), None))
-    return Tokenizer(backend, settings, None if chat_template == "none" else chat_template)
+        return Tokenizer(backend, settings, next(filter(None, own), None), now)
+    return Tokenizer(backend, settings, None if chat_template == "none" else chat_template, now)
 
 
 def _text(path: Path) -> str:
@@ -227,7 +213,5 @@ def _template_in(path: Path) -> str | None:
         named = (entry for entry in found if isinstance(entry, dict) and entry.get("name") == "default")
         found = next(named, {}).get("template", found)
     if not isinstance(found, str | None):
-        raise InputError(
-            f"{path} has no default chat template. Set chat_template to a file or to Jinja text."
-        )
+        raise InputError(f"{path} has no default chat template. Set chat_template to a file or to Jinja text.")
     return found

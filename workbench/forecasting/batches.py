@@ -63,9 +63,7 @@ def _deal(pairs: Pairs, hands: tuple[int, ...]) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _pack(
-    pairs: Pairs, hands: tuple[int, int, int], tensor: int, share_prompt: bool, packing: bool
-) -> Batches:
+def _pack(pairs: Pairs, hands: tuple[int, int, int], tensor: int, share_prompt: bool, packing: bool) -> Batches:
     owner, count = _deal(pairs, hands), int(np.prod(hands))
     prompt, replies = pairs.lengths[:, :1] - 1, pairs.lengths[:, 1:]
 
@@ -88,12 +86,5 @@ def _pack(
         split = np.broadcast_to(values, (tensor, count)).reshape(tensor, hands[0], -1)
         return split.swapaxes(0, 1).reshape(hands[0] * tensor, -1)
 
-    columns = (
-        total(owner),
-        tokens,
-        real,
-        total(owner, replies.sum(axis=1)),
-        total(owner, attended),
-        tokens * width,
-    )
+    columns = (total(owner), tokens, real, total(owner, replies.sum(axis=1)), total(owner, attended), tokens * width)
     return Batches(*map(by_rank, columns))

@@ -16,15 +16,7 @@ from scipy.optimize import nnls
 from workbench.config import Config
 from workbench.data.batches import Array
 from workbench.errors import InputError, refuse
-from workbench.forecasting.hardware import (
-    COLLECTIVES,
-    Curve,
-    Hardware,
-    HardwareLike,
-    Rates,
-    load_hardware,
-    profiles,
-)
+from workbench.forecasting.hardware import COLLECTIVES, Curve, Hardware, HardwareLike, Rates, load_hardware, profiles
 from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.step import Step
 from workbench.results.environment import environment
@@ -71,9 +63,7 @@ def fit_collectives(timings: pd.DataFrame) -> dict[str, dict[int, Curve]]:
     for (op, ranks), rows in timings.groupby(["op", "ranks"]):
         if rows["sent"].nunique() < 3:
             raise InputError(f"a fit needs at least 3 message sizes, and {op} on {ranks} ranks has fewer")
-        latency, ramp, price = _fit(
-            rows["sent"].to_numpy()[:, None] ** [0, 0.5, 1], rows["seconds"].to_numpy()
-        )
+        latency, ramp, price = _fit(rows["sent"].to_numpy()[:, None] ** [0, 0.5, 1], rows["seconds"].to_numpy())
         curve = Curve(latency=_rounded(latency), ramp=_rounded(ramp), bandwidth=_rate(price))
         curves.setdefault(op, {})[int(ranks)] = curve
     return curves
@@ -87,21 +77,13 @@ def read_timings(path: str | os.PathLike[str]) -> pd.DataFrame:
         raise InputError(f"{path}: expected a CSV with the columns {', '.join(_TABLE)} ({error})") from error
     op, item = table["op_name"].replace("alltoall", "all_to_all"), table["nccl_dtype"].map(_ITEM_BYTES)
     ranks, size, latency = (pd.to_numeric(table[name], errors="coerce") for name in _TABLE[2:])
-    good = (
-        op.isin(COLLECTIVES)
-        & (ranks >= 2)
-        & (size > 0)
-        & (latency > 0)
-        & np.isfinite(ranks * size * latency * item)
-    )
+    good = op.isin(COLLECTIVES) & (ranks >= 2) & (size > 0) & (latency > 0) & np.isfinite(ranks * size * latency * item)
     if not good.all():
         wanted = f"{'/'.join(COLLECTIVES)}, {'/'.join(_ITEM_BYTES)}, 2 or more GPUs, a size and a time"
         raise InputError(f"{path}, line {good.idxmin() + 2}: expected {wanted}")
     if missing := [name for name in COLLECTIVES if name not in set(op)]:
         raise InputError(f"{path} has no rows of {missing[0]}; a profile needs {', '.join(COLLECTIVES)}")
-    return pd.DataFrame(
-        {"op": op, "ranks": ranks, "sent": _sent(op, ranks, size * item), "seconds": latency / 1e3}
-    )
+    return pd.DataFrame({"op": op, "ranks": ranks, "sent": _sent(op, ranks, size * item), "seconds": latency / 1e3})
 
 
 def calibration_configs(ranks: int = 2, hosts: Sequence[str] | None = None) -> Iterator[Config]:
@@ -146,9 +128,7 @@ def time_collectives(config: Config) -> pd.DataFrame:
     with pools.turn:
         events = pools.pool_for(Launch.of(resolved.config)).run(job, config.stall_seconds, threading.Event())
         rows = [row for _, event in events if event.kind == "timings" for row in event["rows"]]
-    timings = (
-        pd.DataFrame(rows, columns=["op", "sent", "seconds"]).groupby(["op", "sent"], as_index=False).mean()
-    )
+    timings = pd.DataFrame(rows, columns=["op", "sent", "seconds"]).groupby(["op", "sent"], as_index=False).mean()
     return timings.assign(ranks=config.ranks)
 
 
@@ -165,7 +145,7 @@ def _modelled(hardware: Hardware, run: Run) -> Step:
 def fit_runs(name: str, runs: Sequence[Run], timings: pd.DataFrame) -> Hardware:
     """A profile of the machine on which the runs were measured. Each must repeat one batch."""
     here, ranks = environment(), int(timings["ranks"].max())
-    hosts = max(len(run.config["hosts"] or ".") for run in runs)
+    hosts = max(len(run.config["hosts"] or ()) for run in runs) or 1
     measured = f"measured on {here['processor']}, {here['cores']} cores, {here['date'][:10]}"
     hardware = Hardware(
         name=name, device="cpu", devices_per_node=1, memory_bytes=here["memory_bytes"] * hosts // ranks,
@@ -192,9 +172,7 @@ def fit_runs(name: str, runs: Sequence[Run], timings: pd.DataFrame) -> Hardware:
 
     activations = np.array([step.memory["activations"].max() for step in steps])
     state = np.array([step.peak_memory.max() for step in steps]) - activations
-    idle, factor = _fit(
-        activations[:, None] ** [0, 1], np.array([run.peak_memory_bytes for run in runs]) - state
-    )
+    idle, factor = _fit(activations[:, None] ** [0, 1], np.array([run.peak_memory_bytes for run in runs]) - state)
     hardware = hardware.model_copy(
         update={"rates": rates, "idle_bytes": round(idle), "activation_factor": _rounded(factor)}
     )
@@ -205,7 +183,7 @@ def fit_runs(name: str, runs: Sequence[Run], timings: pd.DataFrame) -> Hardware:
 def calibrate(
     table: str | os.PathLike[str] | None = None, *, name: str | None = None, like: HardwareLike | None = None,
     ranks: int | None = None, hosts: Sequence[str] | None = None,
-    say: Callable[[str], object] = lambda _: None,
+    say: Callable[[str], object] | None = None,
 ) -> Hardware:  # fmt: skip
     """Makes a profile, and saves it under `name` for `forecast(hardware=name)`.
 
@@ -232,7 +210,8 @@ def calibrate(
         make_plan(configs[-1])  # what cannot run is refused before anything does
         runs: list[Run] = []
         for config in configs * ROUNDS:
-            say(f"Run {len(runs) + 1} of {len(configs) * ROUNDS}")
+            if say:
+                say(f"Run {len(runs) + 1} of {len(configs) * ROUNDS}")
             runs.append(_train(config))
         fastest = [min(runs[n :: len(configs)], key=step_seconds) for n in range(len(configs))]
         hardware = fit_runs(name, fastest, time_collectives(configs[-1]))

@@ -13,7 +13,6 @@ from workbench.errors import refuse, suggest
 from workbench.files import cache_dir, user_path, write_atomically
 
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
-UNCHECKED = "Whole-step GPU times have not been checked against a GPU run."
 _SHIPPED = Path(__file__).with_name("profiles")
 
 
@@ -90,9 +89,7 @@ class Hardware(_Data):
         if self.device == "cpu":
             return self.rates[min(self.rates, key=lambda key: abs(int(key) - threads))]
         if dtype not in self.rates:
-            raise refuse(
-                "dtype", dtype, f"the profile {self.name} has rates for {', '.join(self.rates)} only"
-            )
+            raise refuse("dtype", dtype, f"the profile {self.name} has rates for {', '.join(self.rates)} only")
         return self.rates[dtype]
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
@@ -107,11 +104,7 @@ HardwareLike = str | os.PathLike[str] | Hardware
 
 def profiles() -> dict[str, Path]:
     """Those that ship, and those that `calibrate` has saved."""
-    return {
-        path.stem: path
-        for folder in (cache_dir("hardware"), _SHIPPED)
-        for path in sorted(folder.glob("*.json"))
-    }
+    return {path.stem: path for folder in (cache_dir("hardware"), _SHIPPED) for path in sorted(folder.glob("*.json"))}
 
 
 def load_hardware(which: HardwareLike) -> Hardware:
@@ -128,9 +121,7 @@ def load_hardware(which: HardwareLike) -> Hardware:
         hardware = Hardware.model_validate_json(path.read_bytes())
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise refuse(
-            "hardware", text, f"{'.'.join(map(str, first['loc'])) or path}: {first['msg']}"
-        ) from None
+        raise refuse("hardware", text, f"{'.'.join(map(str, first['loc'])) or path}: {first['msg']}") from None
     if not network:
         return hardware
     if (network := network.lower()) not in hardware.networks:

@@ -42,9 +42,7 @@ class Part:
 
 
 class Walk:
-    def __init__(
-        self, c: Config, model: Architecture, pairs: Pairs, routing: Skewed | Recorded, step: int = 1
-    ) -> None:
+    def __init__(self, c: Config, model: Architecture, pairs: Pairs, routing: Skewed | Recorded, step: int = 1) -> None:
         self.c, self.model, self.grid, self.pairs = c, model, grid_of(c), pairs
         self.batches, self.item = pairs.batches(c), 4 if c.dtype == "float32" else 2
         self.calls, self.split = self.batches.tokens.shape[1], self.grid.tensor > 1
@@ -116,9 +114,7 @@ class Walk:
         self._do(OPERATORS, self.calls * (1 if self.c.use_fused_linear else max(stack / 4, 1)), 1, experts)
         self.part.kept += rows * (inputs * self.item * trained)
 
-    def _linear(
-        self, rows: Any, inputs: int, outputs: dict[str, int], axis: int | None, joined: Any = True
-    ) -> None:
+    def _linear(self, rows: Any, inputs: int, outputs: dict[str, int], axis: int | None, joined: Any = True) -> None:
         """Projections of one input. The tensor group splits their outputs (axis 0), inputs (1) or neither."""
         c, split = self.c, axis is not None
         inner = self._share(inputs) if axis == 1 else inputs
@@ -142,9 +138,7 @@ class Walk:
         size = self.own * (self.model.hidden * self.item) if rows is None else rows
         for calls, op in zip(self.part.calls, (forward, backward), strict=True):
             if op and self.split:
-                calls.append(
-                    Call("tensor", op, self.group("tensor"), size * (1 + (op == "all_reduce")), self.calls)
-                )
+                calls.append(Call("tensor", op, self.group("tensor"), size * (1 + (op == "all_reduce")), self.calls))
         if self.split:
             self._stream(2 * self.between * self.model.hidden, True, self.between * self.model.hidden)
 
@@ -163,9 +157,7 @@ class Walk:
         size = self._share(self.model.vocab) * self.model.hidden
         self._weight(size, split=True, over="ends" if self.model.tied else "data")
         self._stream(2 * self.tokens * self.model.hidden, False)
-        self.part.work[1, 0, WEIGHTS] += (
-            4 * size * self.item * self.calls * (not self.c.lora)
-        )  # a dense gradient
+        self.part.work[1, 0, WEIGHTS] += 4 * size * self.item * self.calls * (not self.c.lora)  # a dense gradient
         self._leave()
 
     def _layer(self, layers: list[int], moe: bool, targets: Array | None) -> None:
@@ -212,9 +204,7 @@ class Walk:
 
     def _mlp(self, rows: Array, width: int, split: bool) -> None:
         c, hidden, own = self.c, self.model.hidden, self._share(width) if split else width
-        self._linear(
-            rows, hidden, {"gate_proj": width, "up_proj": width}, 0 if split else None, c.fuse_attention_ffn
-        )
+        self._linear(rows, hidden, {"gate_proj": width, "up_proj": width}, 0 if split else None, c.fuse_attention_ffn)
         self._stream(3 * rows * own, c.use_fused_swiglu, 2 * rows * own)
         self._linear(rows, width, {"down_proj": hidden}, 1 if split else None)
 
@@ -252,9 +242,7 @@ class Walk:
         self._norm(normed)
         self._enter()
         self._weight(
-            words * model.hidden * (~first if model.tied else 1),
-            split=True,
-            over="ends" if model.tied else "data",
+            words * model.hidden * (~first if model.tied else 1), split=True, over="ends" if model.tied else "data"
         )
         gathered = self.split and not c.tensor_parallel_output
         rows = self.targets if c.use_fused_head_and_loss_fn or gathered else self.tokens
@@ -279,6 +267,4 @@ class Walk:
         self.part.calls[direction].append(Call("pipeline", "send", neighbour, size, self.calls))
         self.part.calls[1 - direction].append(Call("pipeline", "recv", neighbour, 0, self.calls))
         if partial:
-            self.part.calls[1 - direction].append(
-                Call("tensor", "all_gather", self.group("tensor"), size, self.calls)
-            )
+            self.part.calls[1 - direction].append(Call("tensor", "all_gather", self.group("tensor"), size, self.calls))

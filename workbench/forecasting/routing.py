@@ -90,10 +90,7 @@ class Recorded:
         self.run, self.rows, self.model = run, run.arrays["routing"], model  # step, rank, layer, *experts
         experts, top_k = run.architecture["experts"], run.architecture["top_k"]
         if (experts, top_k) != (model.experts, model.top_k):
-            loads = [
-                np.bincount(self._rows(n)[:, 3:].ravel(), minlength=experts)
-                for n in np.unique(self.rows[:, 2])
-            ]
+            loads = [np.bincount(self._rows(n)[:, 3:].ravel(), minlength=experts) for n in np.unique(self.rows[:, 2])]
             skew = np.mean([load.max() / load.mean() for load in loads])
             problem = f"is top-{top_k} of {experts} experts, not top-{model.top_k} of {model.experts}"
             raise refuse("routing", run, f"{problem}; to carry over its skew alone, give routing={skew:.1f}")
@@ -119,9 +116,7 @@ class Recorded:
 
     def _replay(self, chosen: Array, real: Array, ranks: int) -> Load:
         by_rank = np.split(_hits(chosen, self.model.experts, ranks), np.cumsum(real.sum(axis=1))[:-1])
-        busiest = [
-            np.bincount(batch.ravel(), minlength=1).max() for batch in np.split(chosen, np.cumsum(real)[:-1])
-        ]
+        busiest = [np.bincount(batch.ravel(), minlength=1).max() for batch in np.split(chosen, np.cumsum(real)[:-1])]
         return Load(
             np.stack([hits.sum(axis=0) for hits in by_rank]),
             np.stack([(hits > 0).sum(axis=0) for hits in by_rank]),

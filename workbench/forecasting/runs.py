@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.config import Config
-from workbench.errors import InputError, refuse
+from workbench.errors import refuse
 from workbench.files import digest, user_path
 from workbench.forecasting.hardware import HardwareLike
 from workbench.forecasting.routing import RoutingLike
@@ -20,7 +20,7 @@ from workbench.results.environment import environment
 from workbench.results.run import COLUMNS, Run
 from workbench.results.study import Study
 from workbench.rules import Resolved
-from workbench.runner.plan import Design, make_plan
+from workbench.runner.plan import Design, join_axes, make_plan
 
 DETAIL = 2048
 """Up to this many ranks² × layers, transfers are listed by layer and by peer."""
@@ -37,9 +37,7 @@ def forecast(
     data. `routing` is "uniform", "skewed", the busiest expert's load over the mean, or a run that
     recorded it. A Run as `base` gives its Config, and its routing if it has any.
     """
-    if twice := (vary or {}).keys() & axes.keys():
-        raise InputError(f"{min(twice)} is given as an axis twice")
-    axes = {**(vary or {}), **axes}
+    axes = join_axes(vary, axes)
     profiles: Any = axes.pop("hardware", hardware)
     if not (profiles := profiles if isinstance(profiles, list | tuple) else [profiles]):
         raise refuse("hardware", profiles, "name at least one profile, such as h100")
@@ -52,9 +50,7 @@ def forecast(
     runs, notices = [], []
     for profile in profiles:
         scenario = Scenario(profile, lengths, "uniform" if routing is None else routing)
-        plan = make_plan(
-            Config() if base is None else base, axes, design, local=False, settle=scenario.resolve
-        )
+        plan = make_plan(Config() if base is None else base, axes, design, local=False, settle=scenario.resolve)
         runs += [modelled(scenario, resolved) for resolved in plan.runs]
         notices += [f"Not forecast, {changes}: {reason}" for changes, reason in plan.impossible]
     if asked and not any(run.architecture["experts"] for run in runs):
@@ -77,9 +73,7 @@ def modelled(scenario: Scenario, resolved: Resolved) -> Run:
         notices.append(
             f"It does not fit: {peak.max() / 1e9:.0f} GB on a rank, of {hardware.memory_bytes / 1e9:.0f} GB."
         )
-    sent = {
-        purpose: np.mean([step.sent[purpose] for step in steps], axis=0).round() for purpose in steps[0].sent
-    }
+    sent = {purpose: np.mean([step.sent[purpose] for step in steps], axis=0).round() for purpose in steps[0].sent}
     summary = {
         "hardware": hardware.name,
         "lengths": lengths,
@@ -182,11 +176,7 @@ def _ledger(steps: list[Step]) -> Blocks:
     ranks = np.arange(steps[0].c.ranks)
     for key, row, count in _transfers(steps, True):
         call, members = row.call, row.call.group.members() % len(ranks)
-        sizes = (
-            (count * call.size)[:, None]
-            * (call.splits.rows if call.splits else 1)
-            * (members != ranks[:, None])
-        )
+        sizes = (count * call.size)[:, None] * (call.splits.rows if call.splits else 1) * (members != ranks[:, None])
         np.add.at(totals.setdefault(key, np.zeros((len(ranks),) * 2)), (ranks[:, None], members), sizes)
     for key, sizes in totals.items():
         rank, peer = np.nonzero(whole := sizes.round().astype(np.int64))

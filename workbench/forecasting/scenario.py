@@ -14,13 +14,14 @@ from workbench.data.tokens import load_tokenizer
 from workbench.errors import impossible, refuse
 from workbench.forecasting import traffic
 from workbench.forecasting.batches import Pairs
-from workbench.forecasting.hardware import UNCHECKED, HardwareLike, load_hardware
+from workbench.forecasting.hardware import HardwareLike, load_hardware
 from workbench.forecasting.parts import Walk
 from workbench.forecasting.routing import Recorded, RoutingLike, Skewed, routing_for
 from workbench.forecasting.shapes import architecture_of, describe
 from workbench.forecasting.step import Step
 from workbench.model.architecture import Architecture
 from workbench.model.source import PRESETS
+from workbench.results.phrases import UNCHECKED
 from workbench.rules import Resolved
 
 MOST_RANKS, MOST_PAIRS = 2**14, 2**20
@@ -41,13 +42,10 @@ class Scenario:
     ) -> None:
         self.hardware = load_hardware(hardware)
         if lengths is not None and not (
-            np.shape(lengths) == (3,)
-            and all(isinstance(n, numbers.Integral) and 0 < n <= 2**22 for n in lengths)
+            np.shape(lengths) == (3,) and all(isinstance(n, numbers.Integral) and 0 < n <= 2**22 for n in lengths)
         ):
             raise refuse(
-                "lengths",
-                lengths,
-                "give the tokens of a prompt, a chosen and a rejected reply: (512, 256, 256)",
+                "lengths", lengths, "give the tokens of a prompt, a chosen and a rejected reply: (512, 256, 256)"
             )
         self.lengths, self._routing = None if lengths is None else [int(n) for n in lengths], routing
         self._known: dict[str, Any] = {}
@@ -62,30 +60,20 @@ class Scenario:
         if given.trainer != "native":
             raise impossible("trainer", given.trainer, "only the native trainer has a cost model")
         if given.dispatch not in traffic.DISPATCHERS:
-            raise impossible(
-                "dispatch", given.dispatch, f"only {', '.join(traffic.DISPATCHERS)} have a cost model"
-            )
+            raise impossible("dispatch", given.dispatch, f"only {', '.join(traffic.DISPATCHERS)} have a cost model")
         for field, most in (("ranks", MOST_RANKS), ("pairs_per_step", MOST_PAIRS)):
             if getattr(given, field) > most:
                 raise impossible(field, getattr(given, field), f"a forecast takes at most {most}")
         if given.ranks * given.micro_batches > 4 * MOST_PAIRS:
-            raise impossible(
-                "micro_batches", given.micro_batches, f"is too many to forecast on {given.ranks} ranks"
-            )
+            raise impossible("micro_batches", given.micro_batches, f"is too many to forecast on {given.ranks} ranks")
         if self.lengths and "data" in named:
             raise refuse("lengths", self.lengths, "would leave data unread; give one of the two")
         if self.lengths and "max_seq_len" in named and sum(self.lengths) > given.max_seq_len:
             raise impossible("lengths", self.lengths, f"add up to more than max_seq_len {given.max_seq_len}")
 
         # Here links and nodes describe a cluster, so the rules for emulating them do not apply.
-        nodes = {
-            "ranks_per_node": given.ranks_per_node,
-            "link": given.link,
-            "intra_node_link": given.intra_node_link,
-        }
-        found = rules.resolve(
-            given.replace(device=hardware.device, **dict.fromkeys(nodes)), architecture_of(given)
-        )
+        nodes = {"ranks_per_node": given.ranks_per_node, "link": given.link, "intra_node_link": given.intra_node_link}
+        found = rules.resolve(given.replace(device=hardware.device, **dict.fromkeys(nodes)), architecture_of(given))
         if given.ranks == 1:
             return dataclasses.replace(found, given=given)
         # With hosts or a link, a node is what it would be in a run.
@@ -96,9 +84,7 @@ class Scenario:
             unused["intra_node_link"] = "ranks_per_node is 1"
         if per_node == given.ranks:
             unused["link"] = "all ranks are in one node; see intra_node_link"
-        config = found.config.model_copy(
-            update={field: None if field in unused else nodes[field] for field in nodes}
-        )
+        config = found.config.model_copy(update={field: None if field in unused else nodes[field] for field in nodes})
         return dataclasses.replace(found, given=given, config=config, unused=unused)
 
     def routing(self, model: Architecture) -> Skewed | Recorded:
@@ -126,13 +112,9 @@ class Scenario:
         limits = {"max_seq_len": c.max_seq_len * scale, "max_prompt_len": prompt * scale}
         short = c.model_copy(update=limits | {"max_steps": c.max_steps and min(c.max_steps, STEPS)})
         schedule, _ = plan_steps(short, load_tokenizer(folder if tokenizes else None, c.chat_template))
-        sizes = np.maximum(
-            np.array([[len(part) for part in example[:3]] for example in schedule.examples]) // scale, 1
-        )
+        sizes = np.maximum(np.array([[len(part) for part in example[:3]] for example in schedule.examples]) // scale, 1)
         steps = [Pairs(sizes[schedule.step(n + 1)]) for n in range(min(schedule.steps, STEPS))]
-        return steps, "the data's first steps" + (
-            "" if tokenizes else f", at an assumed {scale} bytes a token"
-        )
+        return steps, "the data's first steps" + ("" if tokenizes else f", at an assumed {scale} bytes a token")
 
     def steps(self, resolved: Resolved, **changes: Any) -> Iterator[Step]:
         """`changes` are made to the effective values, unchecked: the search makes thousands."""

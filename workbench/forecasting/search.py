@@ -1,23 +1,21 @@
-"""The best layout for a number of devices, and how the answer changes with ranks and top-k."""
+"""The best layout for a number of devices."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from workbench.config import Config
-from workbench.errors import ConfigError, ImpossibleError, impossible, refuse
-from workbench.forecasting.hardware import UNCHECKED, HardwareLike
+from workbench.errors import ConfigError, impossible, refuse
+from workbench.forecasting.hardware import HardwareLike
 from workbench.forecasting.routing import RoutingLike
 from workbench.forecasting.runs import modelled
 from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.shapes import architecture_of
 from workbench.forecasting.traffic import DISPATCHERS
-from workbench.results.phrases import amount
+from workbench.results.phrases import UNCHECKED, amount
 from workbench.results.study import Study
 from workbench.rules import Resolved, refuse_unread
 
@@ -48,7 +46,7 @@ class _Trial(NamedTuple):
     seconds: float
 
 
-def _divisors(number: int, most: int) -> list[int]:
+def divisors(number: int, most: int) -> list[int]:
     return [n for n in range(1, min(number, most) + 1) if number % n == 0]
 
 
@@ -66,11 +64,7 @@ class _Search:
 
     def grids(self) -> Iterator[Settings]:
         ranks, model, refusal = self.base.ranks, self.model, None
-        degrees = (
-            _divisors(ranks, model.kv_heads),
-            _divisors(ranks, model.layers),
-            _divisors(ranks, model.experts),
-        )
+        degrees = (divisors(ranks, model.kv_heads), divisors(ranks, model.layers), divisors(ranks, model.experts))
         free = self._free({name: values for name, values in zip(GRID, degrees, strict=True) if values})
         for values in itertools.product(*free.values()):
             grid = dict(zip(free, values, strict=True))
@@ -131,9 +125,7 @@ class _Search:
             moves = [best | {name: value} for name, values in options.items() for value in values]
             # Halves are as small as twice the micro-batches, so try that exchange in one move.
             if {"dual_batch_overlap", "micro_batches"} <= options.keys():
-                moves.append(
-                    best | {"dual_batch_overlap": True, "micro_batches": max(best["micro_batches"] // 2, 1)}
-                )
+                moves.append(best | {"dual_batch_overlap": True, "micro_batches": max(best["micro_batches"] // 2, 1)})
             if (better := min([best, *moves], key=self.trial)) is best:
                 return best
             best = better
@@ -160,18 +152,12 @@ def best_layout(
     guesses = sorted(map(search.first_guess, search.grids()), key=search.trial)
     best, *others = sorted(map(search.improve, guesses[:REFINED]), key=search.trial)
     if excess := search.trial(best).excess:
-        problem = (
-            f"no layout fits {scenario.hardware.name}: the nearest is {amount(excess, 'bytes')} a rank over"
-        )
-        raise impossible(
-            "devices", devices, f"{problem}. Try more devices, lora=True, bfloat16 or shorter pairs"
-        )
+        problem = f"no layout fits {scenario.hardware.name}: the nearest is {amount(excess, 'bytes')} a rank over"
+        raise impossible("devices", devices, f"{problem}. Try more devices, lora=True, bfloat16 or shorter pairs")
 
     rivals = {"The next best grid": others[0]} if others else {}
     if dispatchers := [name for name in search.options(best).get("dispatch", []) if name != best["dispatch"]]:
-        rivals["The next best dispatcher"] = min(
-            (best | {"dispatch": name} for name in dispatchers), key=search.trial
-        )
+        rivals["The next best dispatcher"] = min((best | {"dispatch": name} for name in dispatchers), key=search.trial)
     plans = [scenario.resolve(search.config(settings)) for settings in (best, *rivals.values())]
     study = Study([modelled(scenario, resolved) for resolved in plans])
     too_large = sum(trial.excess > 0 for trial in search.trials.values())
@@ -200,8 +186,7 @@ def _reasons(study: Study, best: Settings, rivals: dict[str, Settings]) -> Itera
         (f"{part / sum(own.values()):.0%} {name}" for name, part in own.items() if part),
     )
     memory = " of ".join(
-        amount(size, "bytes")
-        for size in (winner.peak_memory_bytes or 0, winner.forecast["memory_limit_bytes"])
+        amount(size, "bytes") for size in (winner.peak_memory_bytes or 0, winner.forecast["memory_limit_bytes"])
     )
     yield f"The fastest that does ({_said(best)}) takes {amount(seconds, 'seconds')} a step, modelled:"
     yield f"{', '.join(shares)}, with {memory} on the fullest rank."
@@ -211,70 +196,5 @@ def _reasons(study: Study, best: Settings, rivals: dict[str, Settings]) -> Itera
         slower = f"takes {run.steps['seconds'].mean() / seconds - 1:.1%} longer, mostly in {cause}"
         yield f"{title} ({changes}) {slower if run.forecast['fits'] else 'does not fit'}."
     yield from (
-        notice
-        for notice in winner.notices
-        if "pairs_per_step" in notice or "dtype" in notice or notice == UNCHECKED
+        notice for notice in winner.notices if "pairs_per_step" in notice or "dtype" in notice or notice == UNCHECKED
     )
-
-
-def _resized(base: Config, ranks: int) -> Config:
-    """On other ranks, with as many pairs for each, and experts spread no further than they can be."""
-    stage, experts = max(ranks // base.pipeline_parallel_degree, 1), architecture_of(base).experts
-    return base.replace(
-        ranks=ranks,
-        pairs_per_step=max(base.pairs_per_step * ranks // base.ranks, 1),
-        expert_parallel_degree=math.gcd(stage, base.expert_parallel_degree or experts) if experts else None,
-    )
-
-
-def _figures(scenario: Scenario, base: Config, ranks: int, **changes: Any) -> Iterator[dict[str, Any]]:
-    """One row, or none if the configuration is impossible."""
-    try:
-        step = next(scenario.steps(scenario.resolve(_resized(base, ranks).replace(**changes))))
-    except ImpossibleError:
-        return
-    speed = step.walk.pairs.lengths.sum() / step.seconds
-    yield {
-        "ranks": ranks,
-        "dispatch": step.c.dispatch,
-        "seconds": step.seconds,
-        "tokens_per_second": speed,
-        "fits": step.fits,
-    }
-
-
-def _dispatchers(base: Config) -> list[str | None]:
-    return (
-        list(DISPATCHERS)
-        if architecture_of(base).experts and not base.capacity_factor
-        else [base.given().get("dispatch")]
-    )
-
-
-def scaling_rows(
-    base: Config, scenario: Scenario, ranks: Iterable[int] | None = None
-) -> list[dict[str, Any]]:
-    """Weak scaling of each dispatcher: by default up to 1,024 ranks, or base's own if that is more."""
-    least = base.tensor_parallel_degree * base.pipeline_parallel_degree
-    ranks = (
-        least * 2 ** np.arange(int(math.log2(max(1024, base.ranks) / least)) + 1) if ranks is None else ranks
-    )
-    cases = itertools.product(map(int, ranks), _dispatchers(base))
-    return [row for count, name in cases for row in _figures(scenario, base, count, dispatch=name)]
-
-
-def crossover_rows(
-    base: Config, scenario: Scenario, ranks: Iterable[int] | None = None, top_k: Iterable[int] | None = None
-) -> list[dict[str, Any]]:
-    """Each dispatcher at each top-k, with the experts spread over all of a stage's `ranks`."""
-    if not (experts := architecture_of(base).experts):
-        raise refuse("model", base.model, "has no experts, and so no dispatcher to choose")
-    stages, rows = base.pipeline_parallel_degree, []
-    counts = [n * stages for n in _divisors(experts, experts)[1:]] if ranks is None else ranks
-    for count, k in itertools.product(
-        counts, [n for n in (1, 2, 4, 8, 16) if n <= experts] if top_k is None else top_k
-    ):
-        changes = {"expert_parallel_degree": None, "model_overrides.num_experts_per_tok": k}
-        for name in _dispatchers(base):
-            rows += [row | {"top_k": k} for row in _figures(scenario, base, count, dispatch=name, **changes)]
-    return rows

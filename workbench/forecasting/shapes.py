@@ -52,9 +52,7 @@ def describe(model: str) -> tuple[dict[str, Any], Path | None]:
             raise refuse("model", model, f"is not a readable config.json ({error})") from error
     if model not in PRESETS and "/" not in model and not path.is_dir():
         hint = suggest(model, [*SHAPES, *PRESETS])
-        raise refuse(
-            "model", model, f"is not a built-in shape, a config.json, a folder or a hub name. {hint}"
-        )
+        raise refuse("model", model, f"is not a built-in shape, a config.json, a folder or a hub name. {hint}")
     source = find_model(model)
     return source.config, source.folder
 

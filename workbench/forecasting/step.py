@@ -47,9 +47,7 @@ class Step:
 
         self.booked: list[Booked] = []
         self.work: dict[str, Any] = collections.defaultdict(float)  # phase -> [kind of work, ranks]
-        self._elapsed: dict[str, Any] = collections.defaultdict(
-            float
-        )  # phase -> compute, transfers and waiting
+        self._elapsed: dict[str, Any] = collections.defaultdict(float)  # phase -> compute, transfers and waiting
         self._idle_link: Any = 0.0  # compute in backward that has no transfer behind it yet
         for part in walk.parts:
             self._run(part)
@@ -74,15 +72,10 @@ class Step:
     def _timed(self, calls: list[Call]) -> list[tuple[Call, Array, Array]]:
         return [(call, *call.seconds(self.c, self.hardware)) for call in calls if call.group.size > 1]
 
-    def _book(
-        self, timed: list[tuple[Call, Array, Array]], name: str, part: Part | None, hidden: Any = 0.0
-    ) -> Any:
+    def _book(self, timed: list[tuple[Call, Array, Array]], name: str, part: Part | None, hidden: Any = 0.0) -> Any:
         """`hidden` is the share of what could be hidden that is. Returns the exposed seconds."""
         layers, count = (part.layers, part.count) if part else ([-1], self._everyone)
-        rows = [
-            Booked(call, name, layers, count, whole - can * hidden, can * hidden)
-            for call, whole, can in timed
-        ]
+        rows = [Booked(call, name, layers, count, whole - can * hidden, can * hidden) for call, whole, can in timed]
         self.booked += rows
         return count * sum(row.exposed for row in rows)
 
@@ -96,9 +89,7 @@ class Step:
         for direction, names in enumerate([forward, ["backward"], ["reference"] * self._reference]):
             compute, timed = self._in_step(self._prices @ part.work[direction]), both[direction % 2]
             work, hidden, share = part.count * part.work[direction].sum(axis=0), 0.0, 0.0
-            if (
-                c.dual_batch_overlap and timed
-            ):  # half the transfers meet the other half's attention, half its experts
+            if c.dual_batch_overlap and timed:  # half the transfers meet the other half's attention, half its experts
                 hideable = sum(can for _, _, can in timed)
                 hidden = np.minimum(hideable / 2, compute).sum(axis=0)
                 share = hidden / np.maximum(hideable, 1e-30)
@@ -135,9 +126,7 @@ class Step:
             timed += [(part, row) for row in self._timed(list(reductions(group, elements, sharded)))]
         self._moments = 8 * work[UPDATES]
         work[UPDATES] *= 1 if c.use_fused_adamw else 3  # the plain one takes several passes
-        if (
-            walk.item < 4
-        ):  # narrow gradients are widened after each micro-batch, and weights narrowed at the end
+        if walk.item < 4:  # narrow gradients are widened after each micro-batch, and weights narrowed at the end
             work[WEIGHTS] += self._trained * 10
             self.work["backward"][WEIGHTS] += (widening := self._trained * 20.0 * c.micro_batches)
             self._elapsed["backward"] += widening * self._prices[WEIGHTS]
@@ -145,21 +134,15 @@ class Step:
 
         # A layer's gradients leave after its last backward, and travel behind that of the layers before it.
         layers = sum(part.count for part in walk.parts if part.layers != [-1])
-        early = sum(
-            part.count * can for part, (call, _, can) in timed if part and call.purpose == "gradients"
-        )
+        early = sum(part.count * can for part, (call, _, can) in timed if part and call.purpose == "gradients")
         behind = np.minimum(early, self._idle_link / self._micro_batches) * (layers - 1) / layers
         for part, row in timed:
             gradients = row[0].purpose == "gradients"
             share = behind / np.maximum(early, 1e-30) if part and gradients else 0.0
             elapsed = elapsed + self._book([row], "backward" if gradients else "other", part, share)
         scores = 4 * int(walk.pairs.lengths[:, 1:].sum())
-        sizes = [8] + [scores] * self._coupled * (
-            2 - c.precompute_reference
-        )  # the norm; a coupled loss's scores
-        metrics = [
-            Call("metrics", "all_reduce", walk.group("world"), 2 * size // c.ranks, 1) for size in sizes
-        ]
+        sizes = [8] + [scores] * self._coupled * (2 - c.precompute_reference)  # the norm; a coupled loss's scores
+        metrics = [Call("metrics", "all_reduce", walk.group("world"), 2 * size // c.ranks, 1) for size in sizes]
         self._elapsed["optimizer"] = elapsed + self._book(self._timed(metrics), "other", None)
 
     @functools.cached_property

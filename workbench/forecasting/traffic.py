@@ -24,11 +24,7 @@ class Group:
     def __init__(self, grid: Grid, per_node: int, axis: Axis | int) -> None:
         self.ranks, self.per_node = np.arange(grid.ranks), per_node
         if isinstance(axis, int):
-            self.size, self._rows, self._row = (
-                2,
-                np.stack([self.ranks, self.ranks + axis], axis=1),
-                self.ranks,
-            )
+            self.size, self._rows, self._row = (2, np.stack([self.ranks, self.ranks + axis], axis=1), self.ranks)
             near = self._rows[:, 1] // per_node == self.ranks // per_node
         else:
             self._rows = np.array(grid.groups(axis))
@@ -76,9 +72,7 @@ class Call:
 
     def reverse(self) -> "Call":
         """What carries its gradient."""
-        return dataclasses.replace(
-            self, op=_OPPOSITE.get(self.op, self.op), splits=self.splits and self.splits.back
-        )
+        return dataclasses.replace(self, op=_OPPOSITE.get(self.op, self.op), splits=self.splits and self.splits.back)
 
     @functools.cached_property
     def sent(self) -> Array:
@@ -100,16 +94,12 @@ class Call:
             # A ring leaves a node once, and the node's members share that load over their own adapters.
             crossing = (near + far) / local if ring else far
             steps = hops * np.maximum(np.log2(group.size / local), 1) if ring else 1
-            own = whole = (
-                np.maximum(own, crosses * crossing / network.bandwidth) + crosses * steps * network.latency
-            )
+            own = whole = np.maximum(own, crosses * crossing / network.bandwidth) + crosses * steps * network.latency
         for text, size, peers in zip((c.intra_node_link, c.link), (near, far), group.peers, strict=True):
             if text:  # as `parallel.link.Wire` imposes it, beside the real transfer
                 link = parse_link(text)
                 whole = np.maximum(whole, (peers > 0) * (size / link.bytes_per_second + hops * link.latency))
-        if hardware.device == "cpu" and (
-            c.link or c.intra_node_link
-        ):  # the ranks agree on the time of arrival
+        if hardware.device == "cpu" and (c.link or c.intra_node_link):  # the ranks agree on the time of arrival
             note = hardware.curve("all_reduce", group.size).latency
             own, whole = own + note, whole + note
         hideable = (whole - own * (1 - hardware.overlap)) * (not self.blocks)
@@ -130,9 +120,7 @@ class Dispatch(NamedTuple):
 class _Exchange:
     """Has a method for each dispatcher of `parallel.dispatch`."""
 
-    def __init__(
-        self, c: Config, model: Architecture, group: Group, own: Array, real: Array, load: Load
-    ) -> None:
+    def __init__(self, c: Config, model: Architecture, group: Group, own: Array, real: Array, load: Load) -> None:
         self.c, self.model, self.group, self.own, self.real, self.load = c, model, group, own, real, load
         self.item = 4 if c.dtype == "float32" else 2
         self.held, self.row = model.experts // group.size, model.hidden * self.item
@@ -145,17 +133,13 @@ class _Exchange:
 
     def _largest(self, values: Array) -> Array:
         """In each batch, over the group."""
-        return (
-            values.reshape(-1, self.group.size, values.shape[1]).max(axis=1).repeat(self.group.size, axis=0)
-        )
+        return values.reshape(-1, self.group.size, values.shape[1]).max(axis=1).repeat(self.group.size, axis=0)
 
     def _call(self, purpose: str, op: str, size: Any, splits: Splits | None = None) -> Call:
         return Call(purpose, op, self.group, size, self.own.shape[1], splits)
 
     def _counts(self, numbers: int) -> Call:
-        return dataclasses.replace(
-            self._call("routing", "all_to_all", 4 * numbers * self.own.shape[1]), blocks=True
-        )
+        return dataclasses.replace(self._call("routing", "all_to_all", 4 * numbers * self.own.shape[1]), blocks=True)
 
     def _there_and_back(self, op: str, size: Any, splits: Splits | None = None) -> list[Call]:
         there = self._call("dispatch", op, size, splits)
@@ -173,9 +157,7 @@ class _Exchange:
         return self._result([self._counts(1), ids], tensors, self.arriving, moved, kept, padding)
 
     def alltoallv(self) -> Dispatch:
-        tensors = self._there_and_back(
-            "all_to_all", self.row, Splits(self._everywhere(self.load.copies), self.group)
-        )
+        tensors = self._there_and_back("all_to_all", self.row, Splits(self._everywhere(self.load.copies), self.group))
         moved = self.copies + self.arriving * (self.group.size > 1)
         return self._result([self._counts(self.held)], tensors, self.arriving, moved, 2 * moved, 0 * moved)
 

@@ -1,8 +1,7 @@
-"""Config <-> the dpo_argument.json of PaddleNLP's run_dpo.py. What is lost on the way is always listed."""
+"""A Config as the dpo_argument.json of PaddleNLP's run_dpo.py. What is lost on the way is always listed."""
 
 import collections
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,30 +11,14 @@ from workbench.data.batches import length
 from workbench.data.pairs import Pair, message_text
 from workbench.data.schedule import split_pairs
 from workbench.data.tokens import load_tokenizer
-from workbench.errors import InputError, refuse
+from workbench.errors import InputError
 from workbench.files import user_path, write_atomically
-from workbench.model.architecture import Architecture
+from workbench.handoff.launch_import import FUSED, RENAMED, SAME
 from workbench.model.describe import paddlenlp_gap
 from workbench.model.source import find_model
 from workbench.rules import STOCK_LOSSES, Resolved, resolve
 
 LAUNCH_FILE = "dpo_argument.json"
-
-_RENAMED = {"model_name_or_path": "model", "train_dataset_path": "data"}
-_FUSED = ("use_flash_attention", "use_fused_rms_norm", "use_fused_rope")  # those that its script passes on
-# The same name and the same meaning on both sides.
-_SAME = (
-    "max_seq_len", "max_prompt_len", "seed", "loss_type", "beta", "label_smoothing", "sft_loss_ratio",
-    "pref_loss_ratio", "simpo_gamma", "dpop_lambda", "reference_free", "ref_model_update_steps", "max_steps",
-    "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm",
-    "lora", "lora_rank", "recompute", "tensor_parallel_degree", "pipeline_parallel_degree",
-    "sequence_parallel", "tensor_parallel_output", "save_steps", "eval_steps", "output_dir", *_FUSED,
-)  # fmt: skip
-# PaddleNLP's defaults, where they are not the workbench's.
-_THEIR_DEFAULTS = {
-    "max_seq_len": 4096, "max_prompt_len": 2048, "seed": 42, "learning_rate": 5e-5,
-    "lr_scheduler_type": "linear", "num_train_epochs": 1.0, "chat_template": "none",
-}  # fmt: skip
 # Why a setting is not written, where the reason is not just that PaddleNLP has no such option.
 _NOT_WRITTEN = {
     "model_overrides": "PaddleNLP reads the model's own config.json; export the model, and name that",
@@ -50,91 +33,12 @@ _NOT_WRITTEN = {
     **dict.fromkeys(["use_fused_linear", "use_fused_dropout_add"], "PaddleNLP's models never read it"),
     **dict.fromkeys(["fuse_attention_qkv", "fuse_attention_ffn"], "set it in the model's config.json"),
 }
-_NOT_READ = {
-    **dict.fromkeys(["bf16", "fp16"], "on CPU the workbench computes in float32"),
-    **dict.fromkeys(["save_steps", "eval_steps", "warmup_steps"], "PaddleNLP would not act on it either"),
-    "lora_alpha": "PaddleNLP's script ignores it too",
-    "rslora_plus": "its scale is carried over, but not its higher rate for B",
-}
 # Written in another form, or of no concern outside the workbench.
 _HANDLED = (
-    *_SAME, *_RENAMED.values(), "eval_data", "columns", "chat_template", "dtype", "trainer", "pairs_per_step",
+    *SAME, *RENAMED.values(), "eval_data", "columns", "chat_template", "dtype", "trainer", "pairs_per_step",
     "micro_batches", "lora_alpha", "fused", "ranks", "partial_send_recv", "sharding", "rounds",
     "stall_seconds",
 )  # fmt: skip
-
-
-def is_launch_file(values: Mapping[str, Any]) -> bool:
-    return any(key in values for key in _RENAMED)
-
-
-def read_launch_file(values: Mapping[str, Any]) -> tuple[Config, list[str]]:
-    """The Config that trains as PaddleNLP would, and a line for each thing that was not carried over."""
-    left = {key: value for key, value in values.items() if value is not None}
-    notes: list[str] = []
-
-    def count(key: str, default: int) -> int:
-        """PaddleNLP writes -1 for "not set"."""
-        if type(value := left.pop(key, default)) is not int:
-            raise refuse(key, value, "should be a whole number")
-        return value if value > 0 else default
-
-    for key in _RENAMED:
-        if key not in left:
-            raise InputError(f"the launch file has no {key}; add it")
-    found: dict[str, Any] = _THEIR_DEFAULTS | {ours: left.pop(key) for key, ours in _RENAMED.items()}
-    for key in ("max_steps", "ref_model_update_steps", "tensor_parallel_degree", "pipeline_parallel_degree"):
-        found[key] = count(key, 0) or None
-    tensor, pipeline = found["tensor_parallel_degree"] or 1, found["pipeline_parallel_degree"] or 1
-    found["ranks"] = tensor * pipeline
-    found["micro_batches"] = count("gradient_accumulation_steps", 1)
-    found["pairs_per_step"] = pairs = count("per_device_train_batch_size", 8) * found["micro_batches"]
-    notes.append(
-        f"the batch size: PaddleNLP counts packed rows on each device; pairs_per_step={pairs} "
-        "stands for one pair a row, on one data-parallel rank"
-    )
-    if left.pop("do_eval", False) or left.get("evaluation_strategy", "no") != "no":
-        found["eval_data"] = left.pop("dev_dataset_path", None)
-    for strategy, key, default in (
-        ("save_strategy", "save_steps", "steps"),
-        ("evaluation_strategy", "eval_steps", "no"),
-    ):
-        if left.get(strategy, default) != "epoch" and left.pop(strategy, default) == "steps":
-            found[key] = left.pop(key, None)
-    if (schedule := left.get("lr_scheduler_type")) in (
-        "linear",
-        "cosine",
-        "constant",
-        "constant_with_warmup",
-    ):
-        found["lr_scheduler_type"] = left.pop("lr_scheduler_type").removesuffix("_with_warmup")
-    if left.get("sharding") == "stage1":
-        found["sharding"] = left.pop("sharding")
-    if "disable_partial_send_recv" in str(left.get("pipeline_parallel_config")):
-        found["partial_send_recv"] = False
-    if left.pop("rslora", False) or left.get("rslora_plus"):  # a scale of 4 / √rank
-        found["lora_rank"] = count("lora_rank", 8)
-        found["lora_alpha"] = 4 * math.sqrt(found["lora_rank"])
-    # What is still there of these, PaddleNLP would not have acted on, or the workbench cannot.
-    stays = {"save_steps", "eval_steps", "lr_scheduler_type", *["warmup_steps"] * (schedule == "constant")}
-    found |= {key: left.pop(key) for key in _SAME if key in left and key not in stays}
-    if "max_prompt_len" not in values and type(found["max_seq_len"]) is int and found["max_seq_len"] < 2050:
-        del found["max_prompt_len"]  # the default would leave no room for responses
-    if found.get("loss_type") == "orpo":
-        found["sft_loss_ratio"] = None  # the script overrules it
-
-    # The model's files may not be at hand, and a stand-in is enough to learn which settings go unread.
-    config = Config(**found)
-    unused = resolve(config, Architecture("llama", 2**20, 2 * tensor, pipeline, tensor, tensor, 2, 2)).unused
-    notes += [
-        f"{key}={values[key]!r}: {why}" for key, why in unused.items() if found.get(key) and values.get(key)
-    ]
-    notes += [
-        f"{key}={value!r}: {_NOT_READ.get(key, 'has no counterpart here')}"
-        for key, value in left.items()
-        if value not in (False, "") and key != "do_train"
-    ]
-    return config.replace(**dict.fromkeys(unused)), notes
 
 
 def _record(pair: Pair) -> dict[str, Any]:
@@ -152,9 +56,7 @@ def _record(pair: Pair) -> dict[str, Any]:
 def _data_file(pairs: list[Pair], name: str, warnings: list[str]) -> bytes:
     kept = [pair for pair in pairs if pair.chosen_text and pair.rejected_text]
     if len(kept) < len(pairs):
-        warnings.append(
-            f"{name}: {len(pairs) - len(kept)} pair(s) left out; PaddleNLP refuses an empty response"
-        )
+        warnings.append(f"{name}: {len(pairs) - len(kept)} pair(s) left out; PaddleNLP refuses an empty response")
     if joined := sum(bool(p.tools or {m["role"] for m in p.prompt} - {"user", "assistant"}) for p in kept):
         warnings.append(f"{name}: in {joined} pair(s), system or tool text was joined to the user's turn")
     return "".join(json.dumps(_record(pair), ensure_ascii=False) + "\n" for pair in kept).encode()
@@ -162,7 +64,7 @@ def _data_file(pairs: list[Pair], name: str, warnings: list[str]) -> bytes:
 
 def _arguments(resolved: Resolved, rows: int) -> dict[str, Any]:
     c, values = resolved.config, resolved.values()
-    found = {key: values[key] for key in _SAME if values[key] is not None}
+    found = {key: values[key] for key in SAME if values[key] is not None}
     found |= {
         "loss_type": c.losses[0],
         "per_device_train_batch_size": 1,
@@ -178,16 +80,14 @@ def _arguments(resolved: Resolved, rows: int) -> dict[str, Any]:
     # Flash attention without its flash mask would let the rejected response see the chosen one.
     masked = bool(c.use_flash_attention) and resolved.architecture.family in ("llama", "qwen2")
     masked &= c.dtype == "bfloat16"  # and it takes 16-bit types only
-    found |= {key: bool(found[key]) for key in _FUSED} | {"use_flash_attention": masked, "flash_mask": masked}
+    found |= {key: bool(found[key]) for key in FUSED} | {"use_flash_attention": masked, "flash_mask": masked}
     if c.lr_scheduler_type == "constant" and c.warmup_steps:
         found["lr_scheduler_type"] = "constant_with_warmup"
     if c.dtype == "bfloat16":
         found |= {"bf16": True, "fp16_opt_level": "O2"}
     if c.pipeline_parallel_degree > 1:
         whole = c.sequence_parallel or not c.partial_send_recv
-        found["pipeline_parallel_config"] = (
-            "enable_clear_every_step_cache" + " disable_partial_send_recv" * whole
-        )
+        found["pipeline_parallel_config"] = "enable_clear_every_step_cache" + " disable_partial_send_recv" * whole
     never = [key for key in ("save_steps", "eval_steps", "ref_model_update_steps") if not found.get(key)]
     return {key: value for key, value in found.items() if value is not None and key not in never}
 
@@ -214,9 +114,9 @@ def _differences(resolved: Resolved, written: Mapping[str, Any]) -> Iterator[str
         yield "ref_model_update_steps: PaddleNLP counts micro-batches, not optimizer steps"
     if c.use_flash_attention and not written["use_flash_attention"]:
         yield "use_flash_attention: written as false; PaddleNLP's needs bfloat16, and Llama or Qwen2"
-    if fused := [key for key in _FUSED if written[key]]:
+    if fused := [key for key in FUSED if written[key]]:
         yield f"{', '.join(fused)}: PaddleNLP's versions work only on a GPU"
-    if own := [key for key in _FUSED if isinstance(getattr(c, key), str)]:
+    if own := [key for key in FUSED if isinstance(getattr(c, key), str)]:
         yield f"{', '.join(own)}: PaddleNLP will run its own kernel, not the registered one"
     if c.ranks > 1:
         yield f"ranks={c.ranks}: is not in the file; start as many processes with paddle.distributed.launch"
@@ -225,12 +125,7 @@ def _differences(resolved: Resolved, written: Mapping[str, Any]) -> Iterator[str
     for name, field in Config.model_fields.items():
         asked = getattr(given, name) != field.default or (name == "device" and name in given.model_fields_set)
         active = getattr(c, name) if name in TOGGLES else asked or (name == "dispatch" and c.ranks > 1)
-        if (
-            active
-            and name not in _HANDLED
-            and name not in resolved.unused
-            and (name, c.device) != ("device", "gpu")
-        ):
+        if active and name not in _HANDLED and name not in resolved.unused and (name, c.device) != ("device", "gpu"):
             reason = _NOT_WRITTEN.get(name, "PaddleNLP has no such option")
             ignored[reason].append(f"{name}={getattr(c, name)!r}")
     yield from (f"{', '.join(names)}: not written; {reason}" for reason, names in ignored.items())

@@ -51,14 +51,10 @@ def _find(source: Run | Study | str | os.PathLike[str]) -> Checkpoint:
         source = source[0] if len(source) == 1 else source.folder or source
     if isinstance(source, Run):
         if not source.config.get("save_steps"):
-            raise InputError(
-                "this run kept no weights; set save_steps (such as to max_steps) and run it again"
-            )
+            raise InputError("this run kept no weights; set save_steps (such as to max_steps) and run it again")
         return Checkpoint.find(Path(source.config["output_dir"]) / "checkpoints" / source.id)
     if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            f"export takes one Run, a study's folder or a checkpoint, got {type(source).__name__}"
-        )
+        raise InputError(f"export takes one Run, a study's folder or a checkpoint, got {type(source).__name__}")
     found = Checkpoint.find(Path(source))
     # The newest may stand for its siblings only if they are the same training, however long or split.
     deciding = {name for name, setting in Config.settings().items() if setting.mathematics}
@@ -108,12 +104,7 @@ class _Trained:
 
     def base_for_peft(self) -> str | None:
         """The base model's name, if transformers would load just these weights from it."""
-        if (
-            not self.files
-            or self.files.layout.paddlenlp
-            or self.files.adapters
-            or self.config.model_overrides
-        ):
+        if not self.files or self.files.layout.paddlenlp or self.files.adapters or self.config.model_overrides:
             return None
         return str(self.source.folder) if self.source.local else self.source.name
 
@@ -127,9 +118,7 @@ class _Trained:
         return config_json(self.model) | defaults | kept | {"dtype": dtype, "torch_dtype": dtype}
 
 
-def _write_model(
-    folder: Path, layout: Layout, read: Callable[[Piece], Array], description: dict[str, Any]
-) -> None:
+def _write_model(folder: Path, layout: Layout, read: Callable[[Piece], Array], description: dict[str, Any]) -> None:
     kind = np.dtype(_TYPES[description["dtype"]])
     members = collections.defaultdict(list)
     for name, shape, where in layout.places():
@@ -163,9 +152,7 @@ def _write_model(
 
 def _write_adapters(folder: Path, trained: _Trained, base: str, dtype: str) -> None:
     c, names = trained.config, sorted(trained.trained)
-    tensors = {
-        PEFT_PREFIX + name: trained.checkpoint.whole("weight", name).astype(_TYPES[dtype]) for name in names
-    }
+    tensors = {PEFT_PREFIX + name: trained.checkpoint.whole("weight", name).astype(_TYPES[dtype]) for name in names}
     safetensors.numpy.save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
     # A pattern, because PEFT would match a plain "gate_proj" in the routed experts too.
     targets = sorted({name.split(".", 3)[3].partition(".lora_")[0] for name in names})
@@ -202,9 +189,7 @@ def _earlier_export(folder: Path, overwrite: bool) -> list[Path]:
         listed = json.loads((folder / RECORD).read_bytes())["files"]
         earlier = [path for path in folder.iterdir() if path.name in listed]
     except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{folder} exists, and is not an earlier export; name a new or empty folder"
-        ) from None
+        raise InputError(f"{folder} exists, and is not an earlier export; name a new or empty folder") from None
     if not overwrite:
         raise InputError(f"{folder} holds an earlier export; name a new folder, or set overwrite=True")
     return earlier
@@ -232,9 +217,7 @@ def export(
     if stored.paddlenlp and (gap := paddlenlp_gap(trained.model)):
         raise refuse("layout", layout, f"{gap}; use layout='transformers'")
     if not merge_lora and (stored.paddlenlp or not trained.config.lora):
-        reason = (
-            "adapters apart are in PEFT's layout only" if stored.paddlenlp else "this run has no adapters"
-        )
+        reason = "adapters apart are in PEFT's layout only" if stored.paddlenlp else "this run has no adapters"
         raise refuse("merge_lora", merge_lora, f"{reason}; leave it out")
 
     draft = target.with_name(f".{uuid.uuid4().hex}.part")

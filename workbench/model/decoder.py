@@ -46,11 +46,7 @@ class DecoderLayer(nn.Layer):
         self.attention_add = Residual(ops, model.residual_scale, 2 * number)
         self.mlp_norm = RmsNorm(ops, f"{name}.post_attention_layernorm", model.hidden, model.eps)
         dense = number not in model.moe_layers
-        self.mlp = (
-            Mlp(ops, f"{name}.mlp", model.hidden, model.mlp_width)
-            if dense
-            else Moe(ops, f"{name}.mlp", model)
-        )
+        self.mlp = Mlp(ops, f"{name}.mlp", model.hidden, model.mlp_width) if dense else Moe(ops, f"{name}.mlp", model)
         self.mlp_add = Residual(ops, model.residual_scale, 2 * number + 1)
 
     def forward(self, x: Tensor, batch: Batch, geometry: Geometry, targets_only: bool) -> Tensor:

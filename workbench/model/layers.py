@@ -36,17 +36,11 @@ class Wrapper(nn.Layer):
 class Linear(nn.Layer):
     """One product for all of `names`, whose outputs lie side by side; or one for each expert of a stack."""
 
-    def __init__(
-        self, ops: Ops, names: dict[str, int], inputs: int, bias: bool = False, stack: int = 0
-    ) -> None:
+    def __init__(self, ops: Ops, names: dict[str, int], inputs: int, bias: bool = False, stack: int = 0) -> None:
         super().__init__()
         self.ops = ops
-        self.weight = Weight(
-            [Piece.whole(f"{name}.weight", size, inputs) for name, size in names.items()], stack
-        )
-        self.bias = (
-            Weight([Piece.whole(f"{name}.bias", size) for name, size in names.items()]) if bias else None
-        )
+        self.weight = Weight([Piece.whole(f"{name}.weight", size, inputs) for name, size in names.items()], stack)
+        self.bias = Weight([Piece.whole(f"{name}.bias", size) for name, size in names.items()]) if bias else None
 
     def forward(self, x: Tensor, counts: Array | None = None) -> Tensor:
         return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None, counts)
@@ -102,12 +96,8 @@ class Attention(nn.Layer):
         sizes = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         products = [sizes] if ops.join_qkv else [{key: size} for key, size in sizes.items()]
         self.qkv = nn.LayerList([Linear(ops, names, model.hidden, model.qkv_bias) for names in products])
-        self.q_norm = (
-            RmsNorm(ops, f"{name}.q_norm", self.width, model.eps) if model.qk_norm else nn.Identity()
-        )
-        self.k_norm = (
-            RmsNorm(ops, f"{name}.k_norm", self.width, model.eps) if model.qk_norm else nn.Identity()
-        )
+        self.q_norm = RmsNorm(ops, f"{name}.q_norm", self.width, model.eps) if model.qk_norm else nn.Identity()
+        self.k_norm = RmsNorm(ops, f"{name}.k_norm", self.width, model.eps) if model.qk_norm else nn.Identity()
         self.output = Linear(ops, {f"{name}.o_proj": model.hidden}, q, model.output_bias)
 
     def forward(self, x: Tensor, geometry: Geometry) -> Tensor:

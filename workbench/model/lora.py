@@ -37,11 +37,7 @@ class Adapters:
             weight.trainable = False
         for parent in model.sublayers():
             for name, child in list(parent.named_children()):
-                if (
-                    isinstance(child, Linear)
-                    and not child.weight.stack
-                    and any(map(self.covers, child.weight.pieces))
-                ):
+                if isinstance(child, Linear) and not child.weight.stack and any(map(self.covers, child.weight.pieces)):
                     parent.add_sublayer(name, _Adapted(child, self))
 
 

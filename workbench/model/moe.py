@@ -25,12 +25,7 @@ class SharedExpert(nn.Layer):
 class Moe(nn.Layer):
     def __init__(self, ops: Ops, name: str, model: Architecture) -> None:
         super().__init__()
-        self.ops, self.count, self.top_k, self.normalise = (
-            ops,
-            model.experts,
-            model.top_k,
-            model.normalise_top_k,
-        )
+        self.ops, self.count, self.top_k, self.normalise = (ops, model.experts, model.top_k, model.normalise_top_k)
         self.router = Linear(ops, {f"{name}.gate": model.experts}, model.hidden)
         self.experts = Mlp(ops, f"{name}.experts", model.hidden, model.expert_width, model.experts)
         self.shared = SharedExpert(ops, f"{name}.shared_expert", model) if model.shared_width else None
@@ -43,9 +38,7 @@ class Moe(nn.Layer):
         weights, experts = paddle.topk(probabilities, self.top_k)
         if self.normalise:
             # A lone weight is exactly 1. Dividing would leave the router a gradient of pure rounding noise.
-            weights = (
-                weights / weights.sum(axis=1, keepdim=True) if self.top_k > 1 else paddle.ones_like(weights)
-            )
+            weights = weights / weights.sum(axis=1, keepdim=True) if self.top_k > 1 else paddle.ones_like(weights)
         return np.where(batch.tokens.pair[:, None] >= 0, experts.numpy(), -1), weights
 
     def run_experts(self, x: Tensor, experts: Array, weights: Tensor | None) -> Tensor:

@@ -100,10 +100,7 @@ class Layout:
 
         if self.joined_qkv and (found := re.search(r"\b([qkv])_proj", key)):
             # Each key-value head's queries, then its key, then its value.
-            group, outputs = (
-                model.heads // model.kv_heads,
-                (model.heads + 2 * model.kv_heads) * model.head_width,
-            )
+            group, outputs = (model.heads // model.kv_heads, (model.heads + 2 * model.kv_heads) * model.head_width)
             heads = np.split(np.arange(outputs).reshape(model.kv_heads, group + 2, -1), [group, group + 1], 1)
             key, rows = key.replace(found[0], "qkv_proj"), heads["qkv".index(found[1])].ravel()
         if self.joined_ffn and (found := re.search(r"\b(gate|up)_proj", key)):

@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from workbench.errors import refuse
+from workbench.errors import first_line, refuse
 from workbench.files import digest, user_path
 from workbench.model.architecture import Architecture
 
@@ -74,9 +74,7 @@ class Source:
                 return [self._present(folder / shard) for shard in sorted(names)]
             if found := sorted(folder.glob(name.replace(".", "-*."))):
                 return found
-        raise refuse(
-            "model", self.name, "has no model.safetensors, model_state.pdparams, or shards of either"
-        )
+        raise refuse("model", self.name, "has no model.safetensors, model_state.pdparams, or shards of either")
 
     def _present(self, path: Path) -> Path:
         if not path.is_file():
@@ -126,12 +124,11 @@ def _download(name: str, weights: bool) -> Path:
 
     try:
         patterns = _DESCRIPTION + _WEIGHTS * weights
-        return Path(
-            snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Silent)
-        )
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Silent))
     except Exception as error:  # the hub client raises many kinds, of both its own and its HTTP library's
-        reason = str(error).strip().splitlines()[0]
-        raise refuse("model", name, f"is not a folder here, and the hub did not give it: {reason}") from error
+        raise refuse(
+            "model", name, f"is not a folder here, and the hub did not give it: {first_line(error)}"
+        ) from error
 
 
 def _json(model: str, path: Path) -> dict[str, Any]:

@@ -72,14 +72,9 @@ def _read_adapters(path: Path) -> dict[str, tuple[Array, Array]]:
         settings = json.loads(path.with_name(ADAPTER_CONFIG).read_bytes())
         with safe_open(path, "np") as file:
             tensors = {key: file.get_tensor(key).astype(np.float32) for key in file.keys()}  # noqa: SIM118
-        scale = np.float32(
-            settings["lora_alpha"] / settings["r"] ** (0.5 if settings.get("use_rslora") else 1)
-        )
+        scale = np.float32(settings["lora_alpha"] / settings["r"] ** (0.5 if settings.get("use_rslora") else 1))
         found = {
-            key.removeprefix(PEFT_PREFIX).replace(".lora_A", ""): (
-                tensors[key.replace("_A.", "_B.")] * scale,
-                down,
-            )
+            key.removeprefix(PEFT_PREFIX).replace(".lora_A", ""): (tensors[key.replace("_A.", "_B.")] * scale, down)
             for key, down in tensors.items()
             if key.endswith(".lora_A.weight")
         }
@@ -112,10 +107,7 @@ class WeightFiles:
             self.tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
         keys = " ".join(self.tensors)
         self.layout = Layout(
-            model,
-            f"{model.family}.norm.weight" in self.tensors,
-            ".qkv_proj." in keys,
-            ".gate_up_fused" in keys,
+            model, f"{model.family}.norm.weight" in self.tensors, ".qkv_proj." in keys, ".gate_up_fused" in keys
         )
         if model.tied and "lm_head.weight" in self.tensors:  # a tied pair may be saved under either name
             words = self.layout.place("model.embed_tokens.weight", (model.vocab, model.hidden)).key
@@ -130,29 +122,19 @@ class WeightFiles:
         wanted = {where.key: where.shape for _, _, where in self.layout.places()}
         for key, shape in wanted.items():
             if key not in self.tensors:
-                raise InputError(
-                    f"{self.folder} has no weight {key}; is a shard missing, or config.json wrong?"
-                )
+                raise InputError(f"{self.folder} has no weight {key}; is a shard missing, or config.json wrong?")
             tensor = self.tensors[key]
             held = isinstance(tensor, np.ndarray)
-            found, kind = (
-                (tensor.shape, tensor.dtype.name) if held else (tuple(tensor.get_shape()), tensor.get_dtype())
-            )
+            found, kind = (tensor.shape, tensor.dtype.name) if held else (tuple(tensor.get_shape()), tensor.get_dtype())
             if found != shape:
-                raise InputError(
-                    f"{self.folder}: {key} is {list(found)}, but the config asks for {list(shape)}"
-                )
+                raise InputError(f"{self.folder}: {key} is {list(found)}, but the config asks for {list(shape)}")
             if kind not in ("F64", "F32", "F16", "BF16", "U16", "float64", "float32", "float16", "uint16"):
-                raise InputError(
-                    f"{self.folder}: {key} is of type {kind}; quantised weights are not implemented"
-                )
+                raise InputError(f"{self.folder}: {key} is of type {kind}; quantised weights are not implemented")
         for key in self.tensors.keys() - wanted.keys():
             layer = re.search(r"layers\.(\d+)\.", key)
             cut_off = overridden and layer and int(layer[1]) >= self.model.layers
             if not (cut_off or key.endswith("inv_freq")):
-                raise InputError(
-                    f"{self.folder} holds {key}, which a {self.model.family} decoder does not implement"
-                )
+                raise InputError(f"{self.folder} holds {key}, which a {self.model.family} decoder does not implement")
 
     def read(self, piece: Piece) -> Array:
         where = self.layout.place(piece.name, piece.shape)

@@ -22,9 +22,7 @@ from workbench.parallel.tensor import split_tensors
 class _Staged(Wrapper):
     """Marks where a layer begins on the tape."""
 
-    def __init__(
-        self, inner: nn.Layer, number: int, recompute: bool, after_backward: Callable[[int], None]
-    ) -> None:
+    def __init__(self, inner: nn.Layer, number: int, recompute: bool, after_backward: Callable[[int], None]) -> None:
         super().__init__(inner)
         self.number, self.recompute, self.after_backward = number, recompute, after_backward
 
@@ -54,9 +52,7 @@ def build_decoder(
     for layer in decoder.layers:
         if isinstance(layer.mlp, Moe):
             layer.mlp = ExpertParallel(layer.mlp, comm["expert"], c, observe)
-        layer.attention_add.register_forward_post_hook(
-            _cut_output
-        )  # the residual goes round the MLP's exchanges
+        layer.attention_add.register_forward_post_hook(_cut_output)  # the residual goes round the MLP's exchanges
     if comm["tensor"].size > 1:
         split_tensors(decoder, comm["tensor"], c)
     for index, number in enumerate(decoder.held):

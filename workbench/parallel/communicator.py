@@ -176,9 +176,7 @@ class Group:
 
     def _start(self, op: str, result: Tensor, label: Label, each: int, *arguments: Any) -> Pending:
         sent = self._others([each] * self.size)
-        return self.comm.start(
-            op, self.ranks, result, label, sent, lambda e: getattr(e, op)(self.ranks, *arguments)
-        )
+        return self.comm.start(op, self.ranks, result, label, sent, lambda e: getattr(e, op)(self.ranks, *arguments))
 
     def all_gather(self, x: Tensor, label: Label, out: Tensor | None = None) -> Pending:
         if self.size == 1:
@@ -209,9 +207,7 @@ class Group:
 
     def all_to_all(self, x: Tensor, send: list[int], receive: list[int], label: Label) -> Pending:
         if len(send) != self.size or len(receive) != self.size or sum(send) != x.shape[0]:
-            raise ValueError(
-                f"splits {send} and {receive} do not fit {x.shape[0]} rows and {self.size} ranks"
-            )
+            raise ValueError(f"splits {send} and {receive} do not fit {x.shape[0]} rows and {self.size} ranks")
         if self.size == 1:
             return Pending(x)
         x, out = x.contiguous(), paddle.empty([sum(receive), *x.shape[1:]], x.dtype)

@@ -57,9 +57,7 @@ def alltoallv_dedup(x: Tensor, experts: Array, weights: Tensor, exchange: Exchan
     def remote(rows: Tensor, order: Order) -> Tensor:
         out, back = order.counts, exchange.counts(order.counts)
         their_experts = exchange.all_to_all(experts[order.token], out, back, "routing")
-        their_weights = exchange.all_to_all(
-            paddle.gather(weights, paddle.to_tensor(order.token)), out, back, "routing"
-        )
+        their_weights = exchange.all_to_all(paddle.gather(weights, paddle.to_tensor(order.token)), out, back, "routing")
         their_x = exchange.all_to_all(rows, out, back, "dispatch")
         summed = exchange.run_experts(their_x(), exchange.own(their_experts()), their_weights())
         return exchange.all_to_all(summed, back, out, "combine")()
@@ -83,10 +81,5 @@ def alltoall_padded(x: Tensor, experts: Array, weights: Tensor, exchange: Exchan
     exchange.padding = exchange.experts * capacity - copies + exchange.dropped
     slots = np.full((exchange.ranks, exchange.held), capacity)
     return exchange.permute(
-        x,
-        experts,
-        weights,
-        exchange.experts,
-        lambda rows, _: _round_trip(rows, slots, slots, exchange),
-        capacity,
+        x, experts, weights, exchange.experts, lambda rows, _: _round_trip(rows, slots, slots, exchange), capacity
     )

@@ -9,6 +9,7 @@ block whatever they are told, so each group makes them on a thread of its own.
 
 import itertools
 import os
+import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
+from paddle.base import core
 from paddle.base.core import ReduceOp
 
 from workbench.parallel.engine import Ranks
@@ -37,7 +39,7 @@ class _Channel:
     """A process group, whose calls start now and finish later, in order."""
 
     def __init__(self, group: Any, native: bool) -> None:
-        self.group, self.thread = group.process_group, None if native else ThreadPoolExecutor(1)
+        self.group, self.thread = group, None if native else ThreadPoolExecutor(1)
 
     def start(self, method: str, *arguments: Any) -> Callable[[], float]:
         def call() -> Any:
@@ -65,8 +67,26 @@ class PaddleEngine:
         pairs = [*neighbours, *(() if self.native else itertools.permutations(range(self.size), 2))]
         for key in [("group", ranks) for ranks in groups] + [("pair", pair) for pair in pairs]:
             if key not in self._channels:
-                group = dist.new_group(sorted(key[1]))  # every rank takes part in making every group
-                self._channels[key] = _Channel(group, self.native or self.rank not in key[1])
+                ranks = sorted(key[1])  # every rank counts every group, and with NCCL takes part in making it
+                group = dist.new_group(ranks).process_group if self.native else self._gloo_group(ranks)
+                self._channels[key] = _Channel(group, self.native or group is None)
+
+    def _gloo_group(self, ranks: list[int]) -> Any:
+        """With a rendezvous store of its own. In the shared one, all Gloo groups put their addresses under the
+        same keys, so `new_group` now and then reads an earlier group's, and fails or hangs."""
+        if self.rank not in ranks:
+            return None
+        number, notices = len(self._channels) + 1, core.create_or_get_global_tcp_store()
+        if self.rank == ranks[0]:
+            host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
+            with socket.create_server((host, 0)) as probe:
+                port = probe.getsockname()[1]
+            store = core.TCPStore(host, port, True, 0)  # 0: it does not wait for the others
+            notices.set(f"workbench/{number}", f"{host}:{port}")
+        else:
+            host, _, told = notices.get(f"workbench/{number}").decode().rpartition(":")
+            store = core.TCPStore(host, int(told), False, 0)
+        return core.ProcessGroupGloo.create(store, ranks.index(self.rank), len(ranks), number)
 
     def keep_moving(self) -> None:
         """Streams and threads move by themselves."""
@@ -89,9 +109,7 @@ class PaddleEngine:
     def all_gather(self, group: Ranks, x: Tensor, out: Tensor) -> _Request:
         return _Request([]) if 0 in x.shape else self._call(group, "all_gather_into_tensor", out, x)
 
-    def all_to_all(
-        self, group: Ranks, x: Tensor, out: Tensor, send: list[int], receive: list[int]
-    ) -> _Request:
+    def all_to_all(self, group: Ranks, x: Tensor, out: Tensor, send: list[int], receive: list[int]) -> _Request:
         if self.native:
             return self._call(group, "all_to_all_single", out, x, receive, send)
         waits = []

@@ -32,9 +32,7 @@ class Engine(Protocol):
     def all_reduce(self, group: Ranks, x: Tensor, largest: bool = False) -> Request:
         """The sum, or the maximum, in place."""
 
-    def all_to_all(
-        self, group: Ranks, x: Tensor, out: Tensor, send: list[int], receive: list[int]
-    ) -> Request:
+    def all_to_all(self, group: Ranks, x: Tensor, out: Tensor, send: list[int], receive: list[int]) -> Request:
         """Splits are in rows."""
 
     def broadcast(self, group: Ranks, x: Tensor) -> Request:

@@ -53,12 +53,7 @@ class Exchange:
     def counts(self, outgoing: Array) -> Array:
         """Tells rank r outgoing[r], and returns what each rank told this one. Blocks."""
         ones, told = [1] * self.ranks, paddle.to_tensor(np.asarray(outgoing, np.int32))
-        return (
-            self._group.all_to_all(told, ones, ones, self._tape.label("routing"))
-            .wait()
-            .numpy()
-            .astype(np.int64)
-        )
+        return self._group.all_to_all(told, ones, ones, self._tape.label("routing")).wait().numpy().astype(np.int64)
 
     def largest(self, value: int) -> int:
         """The largest of the ranks' values. Blocks."""

@@ -6,12 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # Nominal line rates, with one-way latencies typical of each kind of network.
-NAMED = {
-    "100MbE": "100Mbit/s+200us",
-    "1GbE": "1Gbit/s+50us",
-    "10GbE": "10Gbit/s+20us",
-    "100GbIB": "100Gbit/s+2us",
-}
+NAMED = {"100MbE": "100Mbit/s+200us", "1GbE": "1Gbit/s+50us", "10GbE": "10Gbit/s+20us", "100GbIB": "100Gbit/s+2us"}
 
 _NUMBER = r"(\d+\.?\d*(?:e[+-]?\d+)?)"
 _FORM = re.compile(rf"{_NUMBER}([kKMGT]?)(bit/s|bps|b/s|B/s)(?:[+,]{_NUMBER}(s|ms|us|µs|ns))?")

@@ -74,9 +74,7 @@ class MpiEngine:
         comm, me = self._groups[group], group.index(self.rank)
         peers = [(me + shift) % len(group) for shift in range(1, len(group))]
         calls = [(comm.Irecv, incoming[peer], peer, 0) for peer in peers if incoming[peer].size]
-        request = self._start(
-            calls + [(comm.Isend, outgoing[peer], peer, 0) for peer in peers if outgoing[peer].size]
-        )
+        request = self._start(calls + [(comm.Isend, outgoing[peer], peer, 0) for peer in peers if outgoing[peer].size])
         incoming[me][...] = outgoing[me]
         return request
 
@@ -84,9 +82,7 @@ class MpiEngine:
         own = view(x).ravel()
         return self._swap(group, [own] * len(group), list(view(out).reshape(len(group), own.size)))
 
-    def all_to_all(
-        self, group: Ranks, x: Tensor, out: Tensor, send: list[int], receive: list[int]
-    ) -> _Request:
+    def all_to_all(self, group: Ranks, x: Tensor, out: Tensor, send: list[int], receive: list[int]) -> _Request:
         def parts(tensor: Tensor, counts: list[int]) -> list[Array]:
             array = view(tensor)
             return [array[a:b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
@@ -99,9 +95,7 @@ class MpiEngine:
         return _Summed(self._swap(group, list(view(x).reshape(parts.shape)), list(parts)), parts, result)
 
     def all_reduce(self, group: Ranks, x: Tensor, largest: bool = False) -> _Request:
-        return self._start(
-            [(self._groups[group].Iallreduce, MPI.IN_PLACE, view(x), MPI.MAX if largest else MPI.SUM)]
-        )
+        return self._start([(self._groups[group].Iallreduce, MPI.IN_PLACE, view(x), MPI.MAX if largest else MPI.SUM)])
 
     def broadcast(self, group: Ranks, x: Tensor) -> _Request:
         return self._start([(self._groups[group].Ibcast, view(x), 0)])

@@ -64,10 +64,7 @@ class Pipe:
         return Pending(paddle.empty([0]))
 
     def _receive(self, peer: int, tokens: int, label: Label) -> Pending:
-        size, label = (
-            tokens * self.hidden // (self.tensor.size if self.partial else 1),
-            label._replace(layer=-1),
-        )
+        size, label = (tokens * self.hidden // (self.tensor.size if self.partial else 1), label._replace(layer=-1))
         x = self.comm.receive(peer, [size], self.dtype, label).wait()
         if self.partial:
             x = self.tensor.all_gather(x, label._replace(purpose="tensor")).wait()

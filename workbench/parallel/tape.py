@@ -115,9 +115,7 @@ class Tape:
             self._fresh, recording = False, paddle.is_grad_enabled()
             self.comm.keep_moving()
             greenlet.getcurrent().parent.switch()
-            paddle.set_grad_enabled(
-                recording
-            )  # the flag is the thread's, and the other half may have changed it
+            paddle.set_grad_enabled(recording)  # the flag is the thread's, and the other half may have changed it
         return pending.wait()
 
 

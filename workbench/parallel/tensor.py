@@ -97,9 +97,7 @@ class _SplitHead(Wrapper):
     def _logits(self, x: Tensor, batch: Batch) -> Tensor:
         head, size = self.inner, self.group.size
         widths = [len(share(head.weight.pieces[0].shape[0], rank, size)) for rank in range(size)]
-        own = head.ops.linear(
-            paddle.gather(x, paddle.to_tensor(batch.targets)) * head.scale, head.weight.value
-        )
+        own = head.ops.linear(paddle.gather(x, paddle.to_tensor(batch.targets)) * head.scale, head.weight.value)
         filler = paddle.zeros([own.shape[0], max(widths) - own.shape[1]], own.dtype)
         shards = _cross(paddle.concat([own, filler], axis=1).unsqueeze(0), self.join)
         return paddle.concat([shards[rank, :, :width] for rank, width in enumerate(widths)], axis=1)

@@ -52,9 +52,7 @@ class Panel:
         data = self.data(shown)
         with _canvas.LOCK:
             if data.empty:
-                sheet = _canvas.Sheet(0, 0).titled(
-                    f"{self.title}: nothing to show", f"It needs {self.needs}."
-                )
+                sheet = _canvas.Sheet(0, 0).titled(f"{self.title}: nothing to show", f"It needs {self.needs}.")
             else:
                 sheet = self._function(f"draw_{self.name}")(data, shown)
             return sheet.finish(label)
@@ -80,9 +78,7 @@ PANELS: dict[str, Panel] = {}
 
 def _as_study(shown: Study | Run) -> Study:
     if not isinstance(shown, Study | Run):
-        raise InputError(
-            f"a panel shows a Study or a Run, not {type(shown).__name__}; wb.load opens a folder"
-        )
+        raise InputError(f"a panel shows a Study or a Run, not {type(shown).__name__}; wb.load opens a folder")
     return Study([shown]) if isinstance(shown, Run) else shown
 
 
@@ -173,9 +169,7 @@ padding = _panel("padding", "Dropped tokens and padding", "Routing", _PADDED)
 
 training_curves = _panel("training_curves", "Loss and gradient norm", "Training", (_REAL, _steps("loss")))
 rewards = _panel("rewards", "Reward margin and accuracy", "Training", (_REAL, _steps("logps/chosen")))
-log_probabilities = _panel(
-    "log_probabilities", "Log-probabilities", "Training", (_REAL, _steps("logps/chosen"))
-)
+log_probabilities = _panel("log_probabilities", "Log-probabilities", "Training", (_REAL, _steps("logps/chosen")))
 length_bias = _panel("length_bias", "Margin against length", "Training", (_REAL, _has("pairs")), per_run=True)
 
 memory = _panel("memory", "Peak memory", "Memory", ("a finished run", _any_run(lambda run: run.peak_memory)))

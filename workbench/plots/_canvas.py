@@ -1,4 +1,4 @@
-"""What all panels share: the sheet with its title and legend, colours, run names, and stacked bars.
+"""What all panels share: the sheet with its title and legend, stacked bars and heat maps.
 
 rcParams belong to the user, and to every thread at once, so they are never changed: each colour and
 font is set on its artist. A sheet is white in both notebook themes, as it is on paper.
@@ -6,12 +6,11 @@ font is set on its artist. A sheet is white in both notebook themes, as it is on
 
 import functools
 import io
-import itertools
 import math
 import textwrap
 import threading
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import matplotlib.figure
@@ -21,7 +20,6 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.font_manager import fontManager
 from matplotlib.patches import Patch
 from matplotlib.text import Text
@@ -29,8 +27,8 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from workbench.plots._palette import COLOURS, FAINT, GREY, INK, MUTED, SHADES
 from workbench.results import phrases
-from workbench.results.study import Study
 
 LOCK = threading.RLock()
 """matplotlib's fonts and text caches are shared between figures."""
@@ -38,27 +36,6 @@ LOCK = threading.RLock()
 WIDTH, DPI = 9.0, 144
 MOST_NAMED = 32
 """With more runs than this, all are drawn, but they are numbered and not named."""
-
-INK, MUTED, FAINT, GREY = "#1f2328", "#59636e", "#e6e8eb", "#b4b9bf"
-# Okabe and Ito's palette for the colour-blind, and two of Paul Tol's.
-BLUE, ORANGE, GREEN, RED, PINK, SKY, YELLOW = (
-    "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#f0e442",
-)  # fmt: skip
-INDIGO, WINE = "#332288", "#882255"
-
-COLOURS = {
-    # phases
-    "reference": SKY, "forward": BLUE, "backward": GREEN, "optimizer": INDIGO,
-    "communication": ORANGE, "waiting": GREY, "hidden": YELLOW, "other": MUTED,
-    # purposes, in colours that no phase has, since the timeline shows both
-    "dispatch": RED, "combine": PINK, "routing": INK, "gradients": WINE, "parameters": "#999933",
-    "tensor": "#44aa99", "pipeline": "#aa4499", "checkpoint": "#ddcc77", "metrics": MUTED,
-    # collectives
-    "all_to_all": BLUE, "all_gather": ORANGE, "reduce_scatter": GREEN, "all_reduce": WINE,
-    "broadcast": SKY, "send": PINK,
-}  # fmt: skip
-_RUN_COLOURS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, INDIGO, WINE)
-_SHADES = LinearSegmentedColormap.from_list("amount", ["#e9f1f9", SKY, BLUE, "#082a55"])
 _PAPER = {"facecolor": "white", "linewidth": 0, "pad": 1}
 _CJK = (
     "Noto Sans CJK SC", "Noto Sans CJK JP", "Source Han Sans SC", "PingFang SC", "Hiragino Sans GB",
@@ -117,9 +94,7 @@ def wrap(text: str, width: int, most: int = 3) -> list[str]:
 class Sheet:
     """A figure in the making. `height` is that of the axes, in inches; the title and legend add their own."""
 
-    def __init__(
-        self, height: float, columns: int = 1, rows: int = 1, width: float = WIDTH, **shared: Any
-    ) -> None:
+    def __init__(self, height: float, columns: int = 1, rows: int = 1, width: float = WIDTH, **shared: Any) -> None:
         self.figure = Figure((width, 1), DPI, facecolor="white", layout="constrained")
         self.height, self.title, self.notes = height, "", ""
         self.legend: dict[str, Artist] = {}
@@ -195,13 +170,7 @@ def heat_map(table: pd.DataFrame, label: str, form: str, top: float) -> Sheet:
     sheet = Sheet(min(1.4 + 0.3 * len(table), 5.5), width=min(5.5 + 0.25 * table.shape[1], WIDTH))
     axes = sheet.axes[0]
     image = axes.imshow(
-        table.to_numpy(float),
-        aspect="auto",
-        interpolation="nearest",
-        origin="upper",
-        cmap=_SHADES,
-        vmin=0,
-        vmax=top,
+        table.to_numpy(float), aspect="auto", interpolation="nearest", origin="upper", cmap=SHADES, vmin=0, vmax=top
     )
     bar = sheet.figure.colorbar(image, ax=axes, label=label, pad=0.02, aspect=14)
     bar.ax.tick_params(color=GREY, labelcolor=INK, labelsize=8.5)
@@ -218,56 +187,6 @@ def heat_map(table: pd.DataFrame, label: str, form: str, top: float) -> Sheet:
                 colour = "white" if dark else INK
                 axes.text(x, y, format(value, form), ha="center", va="center", size=8.5, color=colour)
     return sheet
-
-
-def names(study: Study, timed: bool = False) -> dict[str, str]:
-    """By label, what to call each run, with a mark if it is unfinished or its time is of another kind."""
-    short = list(study.labels)
-    if max(map(len, short)) > 46:  # many toggles: say only what changes
-        steps = [phrases.changes(*pair) for pair in itertools.pairwise(study.settings)]
-        chain = all(len(step) == 1 for step in steps)
-        from_first = [phrases.changes(study.settings[0], own) for own in study.settings[1:]]
-        said = ["+ " * chain + phrases.settings(step) for step in (steps if chain else from_first)]
-        if len(study.settings[0]) > 2 and len(set(said) - {"", "+ "}) == len(study) - 1:
-            short = ["first run", *said]
-    mixed = timed and {"measured", "emulated"} <= {run.basis for run in study}
-    return {
-        label: name
-        + f" ({run.status})" * (run.status != "ok")
-        + " (emulated)" * (mixed and run.basis == "emulated")
-        + " (modelled)" * (name != label and "(modelled)" in label)
-        + " †" * (timed and run.oversubscribed)
-        for run, label, name in zip(study, study.labels, short, strict=True)
-    }
-
-
-def styles(study: Study) -> dict[str, dict[str, Any]]:
-    """By label. They follow a run's place in its ablation, so hiding other runs does not change them."""
-    places = [int(run.order[1]) if len(run.order) > 1 else -1 for run in study]
-    if len(set(places) - {-1}) < len(study):
-        places = list(range(len(study)))
-    return {
-        label: {"color": _RUN_COLOURS[place % 8], "marker": "os^D"[place // 8 % 4]}
-        for label, place in zip(study.labels, places, strict=True)
-    }
-
-
-def time_note(study: Study) -> str:
-    """Goes wherever a time is shown."""
-    parts = [f"Times are {phrases.basis(study)}."]
-    if any(run.oversubscribed for run in study):
-        parts.append(f"† Oversubscribed: {phrases.OVERSUBSCRIBED}.")
-    return " ".join(parts + [phrases.UNCHECKED] * any(run.basis == "modelled" for run in study))
-
-
-def extent(values: "pd.Series[float]", form: Callable[[float], str]) -> str:
-    """The least and the greatest, or one value if they read the same."""
-    return " to ".join(dict.fromkeys(map(form, (values.min(), values.max()))))
-
-
-def count_note(study: Study) -> str:
-    kinds = ["modelled" if run.basis == "modelled" else "counted" for run in study]
-    return f"Figures are {phrases.listed(kinds)}."
 
 
 def rows(labels: Sequence[str]) -> Sheet:

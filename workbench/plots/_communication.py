@@ -5,7 +5,10 @@ import pandas as pd
 from matplotlib.lines import Line2D
 
 from workbench.plots import _canvas as canvas
-from workbench.plots._canvas import COLOURS, Sheet
+from workbench.plots import _captions as captions
+from workbench.plots import _palette as palette
+from workbench.plots._canvas import Sheet
+from workbench.plots._palette import COLOURS
 from workbench.results import phrases
 from workbench.results.run import PURPOSES
 from workbench.results.study import Study
@@ -33,9 +36,9 @@ def _by_run(study: Study, rows: pd.DataFrame, column: str) -> pd.DataFrame:
 
 
 def _draw_volume(table: pd.DataFrame, study: Study, question: str, notes: str) -> Sheet:
-    sent = canvas.extent(table.sum(axis=1), lambda size: phrases.amount(size, "bytes"))
-    sheet = canvas.bars(table, canvas.names(study), "bytes", _AXIS)
-    return sheet.titled(f"A step sends {sent}. {question}", notes, canvas.count_note(study))
+    sent = captions.extent(table.sum(axis=1), lambda size: phrases.amount(size, "bytes"))
+    sheet = canvas.bars(table, captions.names(study), "bytes", _AXIS)
+    return sheet.titled(f"A step sends {sent}. {question}", notes, captions.count_note(study))
 
 
 def volume_by_purpose(study: Study) -> pd.DataFrame:
@@ -65,13 +68,7 @@ def volume_by_collective(study: Study) -> pd.DataFrame:
 
     # The whole array is what a rank sends and the share that it keeps, which is that of one peer.
     peers = ledger.merge(timed).groupby([*keys, "rank", "purpose", "peer"])["bytes_sent"].sum().astype(float)
-    shares = (
-        peers.groupby([*keys, "rank", "purpose"])
-        .agg(["mean", "max"])
-        .groupby(keys)
-        .sum()
-        .reindex(table.index)
-    )
+    shares = peers.groupby([*keys, "rank", "purpose"]).agg(["mean", "max"]).groupby(keys).sum().reindex(table.index)
     op, sent = table.index.get_level_values("op"), totals["bytes_sent"].astype(float)
     whole = np.select(
         [op == "broadcast", op == "all_reduce", op == "all_to_all"],
@@ -92,9 +89,7 @@ def draw_volume_by_collective(data: pd.DataFrame, study: Study) -> Sheet:
 
 def node_traffic(study: Study) -> pd.DataFrame:
     rows = _transfers(study, "ledger")
-    sizes = {
-        label: run.config.get("ranks_per_node") or 1 for run, label in zip(study, study.labels, strict=True)
-    }
+    sizes = {label: run.config.get("ranks_per_node") or 1 for run, label in zip(study, study.labels, strict=True)}
     size = rows["run"].map(sizes)
     path = np.where(rows["rank"] // size == rows["peer"] // size, "inside a node", "between nodes")
     table = _by_run(study, rows.assign(path=path), "path")
@@ -107,22 +102,18 @@ def node_traffic(study: Study) -> pd.DataFrame:
 
 
 def draw_node_traffic(data: pd.DataFrame, study: Study) -> Sheet:
-    colours = {"between nodes": canvas.RED, "inside a node": canvas.SKY}
-    share = canvas.extent((data["between nodes"] / data.sum(axis=1)).fillna(0), "{:.0%}".format)
-    sheet = canvas.bars(data, canvas.names(study), "bytes", _AXIS, colours)
+    colours = {"between nodes": palette.RED, "inside a node": palette.SKY}
+    share = captions.extent((data["between nodes"] / data.sum(axis=1)).fillna(0), "{:.0%}".format)
+    sheet = canvas.bars(data, captions.names(study), "bytes", _AXIS, colours)
     notes = "A node is ranks_per_node consecutive ranks."
-    return sheet.titled(
-        f"{share} of the bytes cross from one node to another", notes, canvas.count_note(study)
-    )
+    return sheet.titled(f"{share} of the bytes cross from one node to another", notes, captions.count_note(study))
 
 
 def rank_traffic(study: Study) -> pd.DataFrame:
     """Bytes in a mean step, from the row's rank to the column's."""
     ranks = range(study[0].config["ranks"])
     table = _transfers(study, "ledger").groupby(["rank", "peer"])["bytes"].sum().unstack(fill_value=0.0)
-    return table.reindex(index=ranks, columns=ranks, fill_value=0.0).rename_axis(
-        index="from rank", columns="to rank"
-    )
+    return table.reindex(index=ranks, columns=ranks, fill_value=0.0).rename_axis(index="from rank", columns="to rank")
 
 
 def draw_rank_traffic(data: pd.DataFrame, study: Study) -> Sheet:
@@ -131,10 +122,10 @@ def draw_rank_traffic(data: pd.DataFrame, study: Study) -> Sheet:
     sheet = canvas.heat_map(shown, f"{unit} a step", ".3g", most / size)
     if (node := study[0].config.get("ranks_per_node") or 1) > 1:
         for edge in range(node, len(data), node):
-            sheet.axes[0].axhline(edge - 0.5, color=canvas.RED, linewidth=1)
-            sheet.axes[0].axvline(edge - 0.5, color=canvas.RED, linewidth=1)
+            sheet.axes[0].axhline(edge - 0.5, color=palette.RED, linewidth=1)
+            sheet.axes[0].axvline(edge - 0.5, color=palette.RED, linewidth=1)
     notes = "What stays on a rank is free.", "Lines part the nodes." * (1 < node < len(data))
-    return sheet.titled("Who sends how much to whom?", *notes, canvas.count_note(study))
+    return sheet.titled("Who sends how much to whom?", *notes, captions.count_note(study))
 
 
 def overlap(study: Study) -> pd.DataFrame:
@@ -152,13 +143,11 @@ def draw_overlap(data: pd.DataFrame, study: Study) -> Sheet:
     share = (data["hidden"] / totals).fillna(0)
     ends = {run: f"{phrases.amount(totals[run], 'seconds')}, {share[run]:.0%} hidden" for run in data.index}
     colours = {"exposed": COLOURS["communication"], "hidden": COLOURS["hidden"]}
-    sheet = canvas.bars(data, canvas.names(study, True), "seconds", "{} of transfers a step", colours, ends)
+    sheet = canvas.bars(data, captions.names(study, True), "seconds", "{} of transfers a step", colours, ends)
     title = f"{'Up to ' * (len(data) > 1)}{share.max():.0%} of communication is hidden behind compute"
     if share.max() < 0.005:
         title = "No communication is hidden behind compute"
-    return sheet.titled(
-        title, "Mean over ranks; waiting for a late rank is in neither.", canvas.time_note(study)
-    )
+    return sheet.titled(title, "Mean over ranks; waiting for a late rank is in neither.", captions.time_note(study))
 
 
 def pareto(study: Study) -> pd.DataFrame:
@@ -170,32 +159,28 @@ def pareto(study: Study) -> pd.DataFrame:
     finished = np.array([row.run.status == "ok" for row in rows])
     rivals = (baselines[:, None] == baselines) & finished
     beaten = rivals & (points <= points[:, None]).all(axis=2) & (points < points[:, None]).any(axis=2)
-    table = pd.DataFrame(
-        points, pd.Index([row.label for row in rows], name="run"), ["bytes_per_step", "step_seconds"]
-    )
+    table = pd.DataFrame(points, pd.Index([row.label for row in rows], name="run"), ["bytes_per_step", "step_seconds"])
     return table.assign(baseline=baselines, on_front=finished & ~beaten.any(axis=1))
 
 
 def draw_pareto(data: pd.DataFrame, study: Study) -> Sheet:
-    sheet, styles, names = Sheet(3.6), canvas.styles(study), canvas.names(study, True)
+    sheet, styles, names = Sheet(3.6), captions.styles(study), captions.names(study, True)
     axes, few = sheet.axes[0], len(data) <= canvas.MOST_NAMED
     x_unit, x_size = phrases.unit(data["bytes_per_step"].max(), "bytes")
     y_unit, y_size = phrases.unit(data["step_seconds"].max(), "seconds")
     points = data.assign(x=data["bytes_per_step"] / x_size, y=data["step_seconds"] / y_size)
     front = points[points["on_front"]].sort_values("x")
     for _, own in front.groupby("baseline"):
-        axes.step(own["x"], own["y"], where="post", color=canvas.MUTED, linewidth=1)
+        axes.step(own["x"], own["y"], where="post", color=palette.MUTED, linewidth=1)
     for label, x, y in points[["x", "y"]].itertuples():
         (dot,) = axes.plot(x, y, linestyle="", markersize=7 if few else 4, clip_on=False, **styles[label])
         if few:
             sheet.legend[names[label]] = dot
-    axes.scatter(front["x"], front["y"], 190 if few else 70, "none", edgecolors=canvas.INK, clip_on=False)
-    ring = Line2D([], [], color=canvas.INK, marker="o", markersize=10, markerfacecolor="none", linewidth=0)
+    axes.scatter(front["x"], front["y"], 190 if few else 70, "none", edgecolors=palette.INK, clip_on=False)
+    ring = Line2D([], [], color=palette.INK, marker="o", markersize=10, markerfacecolor="none", linewidth=0)
     sheet.legend["on the Pareto front"] = ring
     axes.margins(0.08, 0.12)
     axes.set(xlabel=_AXIS.format(x_unit), ylabel=f"{y_unit} a step")
     axes.grid(True)
-    notes = (
-        "Lower left is better. Each baseline's runs have their own front, from mean times without intervals."
-    )
-    return sheet.titled("Do fewer bytes mean a shorter step?", notes, canvas.time_note(study))
+    notes = "Lower left is better. Each baseline's runs have their own front, from mean times without intervals."
+    return sheet.titled("Do fewer bytes mean a shorter step?", notes, captions.time_note(study))

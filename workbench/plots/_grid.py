@@ -4,6 +4,7 @@ import numpy as np
 
 from workbench.parallel.grid import Grid
 from workbench.plots import _canvas as canvas
+from workbench.plots import _palette as palette
 from workbench.results.phrases import counted
 
 MOST_NUMBERED = 16
@@ -18,8 +19,8 @@ def draw(grid: Grid) -> canvas.Sheet:
     gap, half = (0.4, 0.47) if columns <= 64 else (0.0, 0.5)  # finer gaps would only shimmer
     x = place + gap * (place // grid.tensor)
     sheet = canvas.Sheet(0.6 + min(0.42 * stages, 3.2), width=5.0)
-    axes, palette = sheet.axes[0], np.array([canvas.BLUE, canvas.GREEN, canvas.WINE, canvas.INDIGO])
-    colours = palette[place // grid.expert % len(palette) * (grid.expert > 1)]
+    axes, cycle = sheet.axes[0], np.array([palette.BLUE, palette.GREEN, palette.WINE, palette.INDIGO])
+    colours = cycle[place // grid.expert % len(cycle) * (grid.expert > 1)]
     canvas.boxes(axes, x - half, x + half, stage, 0.86, list(colours))
     if max(stages, columns) <= MOST_NUMBERED:
         for left, row, rank in zip(x, stage, stage * a_stage + place, strict=True):

@@ -3,6 +3,8 @@
 import pandas as pd
 
 from workbench.plots import _canvas as canvas
+from workbench.plots import _captions as captions
+from workbench.plots import _palette as palette
 from workbench.results import phrases
 from workbench.results.study import Study
 
@@ -18,14 +20,14 @@ def memory(study: Study) -> pd.DataFrame:
 
 
 def draw_memory(data: pd.DataFrame, study: Study) -> canvas.Sheet:
-    colours = {"largest": [style["color"] for style in canvas.styles(study).values()]}
-    sheet = canvas.bars(data[["largest"]], canvas.names(study), "bytes", "{} at the peak", colours)
+    colours = {"largest": [style["color"] for style in captions.styles(study).values()]}
+    sheet = canvas.bars(data[["largest"]], captions.names(study), "bytes", "{} at the peak", colours)
     limits = {run.forecast.get("memory_limit_bytes") for run in study}
     if len(limits) == 1 and (limit := limits.pop()):
         axes, size = sheet.axes[0], phrases.unit(data["largest"].max(), "bytes")[1]
-        line = axes.axvline(limit / size, color=canvas.INK, linewidth=1, linestyle="--")
+        line = axes.axvline(limit / size, color=palette.INK, linewidth=1, linestyle="--")
         axes.set_xlim(0, max(axes.get_xlim()[1], 1.05 * limit / size))
         sheet.legend[f"a rank has {phrases.amount(limit, 'bytes')}"] = line
-    extent = canvas.extent(data["largest"], lambda size: phrases.amount(size, "bytes"))
+    extent = captions.extent(data["largest"], lambda size: phrases.amount(size, "bytes"))
     kinds = phrases.listed("modelled" if run.basis == "modelled" else "measured" for run in study)
     return sheet.titled(f"The largest rank needs {extent}", f"Each run's own peak, {kinds}.")

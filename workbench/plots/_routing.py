@@ -5,6 +5,8 @@ import pandas as pd
 
 from workbench.data.batches import Array
 from workbench.plots import _canvas as canvas
+from workbench.plots import _captions as captions
+from workbench.plots import _palette as palette
 from workbench.plots._canvas import Sheet
 from workbench.results.run import Run
 from workbench.results.study import Study
@@ -60,9 +62,9 @@ def draw_rank_load(data: pd.DataFrame, study: Study) -> Sheet:
 
 
 _FATES = {
-    "first to another rank": canvas.RED,
-    "repeat to the same rank": canvas.ORANGE,
-    "stays on its rank": canvas.GREY,
+    "first to another rank": palette.RED,
+    "repeat to the same rank": palette.ORANGE,
+    "stays on its rank": palette.GREY,
 }
 
 
@@ -80,7 +82,7 @@ def token_copies(study: Study) -> pd.DataFrame:
 
 def draw_token_copies(data: pd.DataFrame, study: Study) -> Sheet:
     ends = {run: f"{first + again:.2f} leave" for run, first, again, _ in data.itertuples()}
-    sheet = canvas.bars(data, canvas.names(study), "count", "copies of a token in a layer", _FATES, ends)
+    sheet = canvas.bars(data, captions.names(study), "count", "copies of a token in a layer", _FATES, ends)
     notes = "alltoallv sends all that leave, alltoallv_dedup the first, and allgather one to each other rank."
     return sheet.titled("How many copies of a token have to travel?", notes, _COUNTED)
 
@@ -95,12 +97,8 @@ def padding(study: Study) -> pd.DataFrame:
 def draw_padding(data: pd.DataFrame, study: Study) -> Sheet:
     shares = data.div(data["kept"] + data["dropped"], axis=0).fillna(0)
     ends = {run: f"{dropped:.1%} dropped, {pad:.0%} padding" for run, _, dropped, pad in shares.itertuples()}
-    colours = {"kept": canvas.BLUE, "dropped": canvas.RED, "padding": canvas.GREY}
-    sheet = canvas.bars(data, canvas.names(study), "count", "{} rows in a step's forward pass", colours, ends)
-    lost = (
-        f"Up to {shares['dropped'].max():.1%} of token copies are" if data["dropped"].any() else "No token is"
-    )
+    colours = {"kept": palette.BLUE, "dropped": palette.RED, "padding": palette.GREY}
+    sheet = canvas.bars(data, captions.names(study), "count", "{} rows in a step's forward pass", colours, ends)
+    lost = f"Up to {shares['dropped'].max():.1%} of token copies are" if data["dropped"].any() else "No token is"
     title = f"{lost} dropped; padding adds at most {shares['padding'].max():.0%}"
-    return sheet.titled(
-        title, "Shares are of the token copies that the routers asked for.", canvas.count_note(study)
-    )
+    return sheet.titled(title, "Shares are of the token copies that the routers asked for.", captions.count_note(study))

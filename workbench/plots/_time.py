@@ -9,7 +9,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from workbench.config import KERNELS
 from workbench.plots import _canvas as canvas
-from workbench.plots._canvas import COLOURS, Sheet
+from workbench.plots import _captions as captions
+from workbench.plots import _palette as palette
+from workbench.plots._canvas import Sheet
+from workbench.plots._palette import COLOURS
 from workbench.results import phrases
 from workbench.results.phrases import amount
 from workbench.results.reproduce import design_of
@@ -30,13 +33,13 @@ def step_time(study: Study) -> pd.DataFrame:
 
 def draw_step_time(data: pd.DataFrame, study: Study) -> Sheet:
     ends = {label: amount(seconds, "seconds") for label, seconds in data["clock"].items()}
-    sheet = canvas.bars(data[list(PHASES)], canvas.names(study, True), "seconds", "{} a step", ends=ends)
+    sheet = canvas.bars(data[list(PHASES)], captions.names(study, True), "seconds", "{} a step", ends=ends)
     share = (data["communication"] + data["waiting"]) / data["clock"]
     title = "Where does a step's time go?"
     if share.max() >= 0.01:
-        extent = canvas.extent(share, "{:.0%}".format)
+        extent = captions.extent(share, "{:.0%}".format)
         title = f"Exposed communication and waiting take {extent} of a step"
-    return sheet.titled(title, "Mean over ranks, without warm-up.", canvas.time_note(study))
+    return sheet.titled(title, "Mean over ranks, without warm-up.", captions.time_note(study))
 
 
 def speedups(study: Study) -> pd.DataFrame:
@@ -46,53 +49,44 @@ def speedups(study: Study) -> pd.DataFrame:
         for row in study.comparisons
         if row.speedup
     }
-    return (
-        pd.DataFrame.from_dict(rows, orient="index").astype({"low": float, "high": float}).rename_axis("run")
-    )
+    return pd.DataFrame.from_dict(rows, orient="index").astype({"low": float, "high": float}).rename_axis("run")
 
 
 def draw_speedups(data: pd.DataFrame, study: Study) -> Sheet:
-    sheet, styles = canvas.rows(list(canvas.names(study, True).values())), canvas.styles(study)
+    sheet, styles = canvas.rows(list(captions.names(study, True).values())), captions.styles(study)
     axes, table, named = sheet.axes[0], data.reindex(study.labels), len(study) <= canvas.MOST_NAMED
     y, colours = np.arange(len(table)), np.array([styles[label]["color"] for label in table.index])
     is_baseline = (table["baseline"] == table.index).to_numpy()
     faces = np.where(table["winner"].eq(True), colours, "white")
-    axes.axvline(1, color=canvas.MUTED, linewidth=0.8)
+    axes.axvline(1, color=palette.MUTED, linewidth=0.8)
     axes.hlines(y, table["low"], table["high"], list(colours), linewidth=2 if named else 0.8)
-    axes.scatter(
-        table["ratio"].mask(is_baseline), y, 42 if named else 8, faces, edgecolors=list(colours), zorder=3
-    )
-    axes.scatter(np.ones(is_baseline.sum()), y[is_baseline], 70, canvas.INK, marker="|", zorder=3)
+    axes.scatter(table["ratio"].mask(is_baseline), y, 42 if named else 8, faces, edgecolors=list(colours), zorder=3)
+    axes.scatter(np.ones(is_baseline.sum()), y[is_baseline], 70, palette.INK, marker="|", zorder=3)
 
     low, high = data[["ratio", "low"]].min(axis=None), data[["ratio", "high"]].max(axis=None)
     margin = max(high / low, 1.2) ** 0.06
     axes.set(xscale="log", xlim=(min(low, 0.95) / margin, max(high, 1.05) * margin))
     wide = LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,))
     axes.xaxis.set(
-        major_locator=wide if high / low > 5 else MaxNLocator(7, steps=(1, 2, 5, 10)),
-        minor_locator=NullLocator(),
+        major_locator=wide if high / low > 5 else MaxNLocator(7, steps=(1, 2, 5, 10)), minor_locator=NullLocator()
     )
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
     axes.set_xlabel("speed-up over the run's baseline (right is faster)")
     for place, row in enumerate(study.comparisons if named else []):
-        text = (
-            "baseline" if is_baseline[place] else phrases.speedup(row.speedup) if row.speedup else "not timed"
-        )
+        text = "baseline" if is_baseline[place] else phrases.speedup(row.speedup) if row.speedup else "not timed"
         canvas.note(axes, text, axes.get_xlim()[1], place)
-    for name, face in (("differs after Holm's correction", canvas.MUTED), ("not shown to differ", "white")):
-        sheet.legend[name] = Line2D([], [], color=canvas.MUTED, marker="o", markerfacecolor=face)
+    for name, face in (("differs after Holm's correction", palette.MUTED), ("not shown to differ", "white")):
+        sheet.legend[name] = Line2D([], [], color=palette.MUTED, marker="o", markerfacecolor=face)
 
     compared = data[(data["baseline"] != data.index) & data["low"].notna()]
     if compared.empty:
         title = "How do the step times compare? These ratios have no interval"
         real = any(run.basis != "modelled" for run in study)
-        return sheet.titled(
-            title, "An interval needs five shared timing rounds." * real, canvas.time_note(study)
-        )
+        return sheet.titled(title, "An interval needs five shared timing rounds." * real, captions.time_note(study))
     title = "No run is clearly faster or slower than its baseline"
     if winners := int(compared["winner"].sum()):
         title = f"A clear difference in {winners} of {phrases.counted(len(compared), 'comparison')}"
-    return sheet.titled(title, "Lines are 95% intervals over timing rounds.", canvas.time_note(study))
+    return sheet.titled(title, "Lines are 95% intervals over timing rounds.", captions.time_note(study))
 
 
 def waterfall(study: Study) -> pd.DataFrame:
@@ -122,16 +116,16 @@ def draw_waterfall(data: pd.DataFrame, study: Study) -> Sheet:
     sheet, longest = canvas.rows(labels), data[["before", "after"]].max(axis=None)
     axes, (unit, size) = sheet.axes[0], phrases.unit(longest, "seconds")
     colours = {
-        "step time": canvas.MUTED,
-        "faster": canvas.BLUE,
-        "slower": canvas.RED,
-        "not shown to differ": canvas.GREY,
+        "step time": palette.MUTED,
+        "faster": palette.BLUE,
+        "slower": palette.RED,
+        "not shown to differ": palette.GREY,
     }
     verdicts = np.select([~data["winner"], data["ratio"] > 1], ["not shown to differ", "faster"], "slower")
-    canvas.boxes(axes, 0, np.array([*totals.values()]) / size, [*totals], 0.68, canvas.MUTED)
+    canvas.boxes(axes, 0, np.array([*totals.values()]) / size, [*totals], 0.68, palette.MUTED)
     y = np.arange(len(data)) + 1
     canvas.boxes(axes, data["before"] / size, data["after"] / size, y, 0.68, [colours[v] for v in verdicts])
-    axes.vlines(data["before"] / size, y - 0.66, y + 0.34, canvas.INK, linewidth=0.6)
+    axes.vlines(data["before"] / size, y - 0.66, y + 0.34, palette.INK, linewidth=0.6)
     for place, seconds in totals.items():
         canvas.note(axes, amount(seconds, "seconds"), seconds / size, place)
     for place, (before, after) in enumerate(data[["before", "after"]].to_numpy()[: canvas.MOST_NAMED], 1):
@@ -140,7 +134,7 @@ def draw_waterfall(data: pd.DataFrame, study: Study) -> Sheet:
     axes.set(xlim=(0, 1.14 * longest / size), xlabel=f"{unit} a step")
     sheet.key({name: colour for name, colour in colours.items() if name in ("step time", *verdicts)})
     on_cpu = any(run.basis != "modelled" and run.config.get("device") == "cpu" for run in study)
-    notes = "A change is coloured if it stands after Holm's correction.", canvas.time_note(study)
+    notes = "A change is coloured if it stands after Holm's correction.", captions.time_note(study)
     title, saved = "What does each change save?", (data["before"] - data["after"])[verdicts == "faster"]
     if len(saved):
         change = data.loc[saved.idxmax(), "change"].removeprefix("+ ")
@@ -183,17 +177,11 @@ def draw_timeline(data: pd.DataFrame, study: Study) -> Sheet:
     sheet.key({name: COLOURS[name] for name in (*PHASES, *PURPOSES) if name in set(data["name"])})
     title = "What does each rank do during a step?"
     if data.attrs:
-        title = "The pipeline bubble is {bubble:.0%}; (p−1)/(m+p−1) gives {ideal_bubble:.0%}".format(
-            **data.attrs
-        )
-    lanes = "Thick bars are what a rank does; thin ones are transfers under way, by purpose." * bool(
-        networked
-    )
-    bubble = (
-        "The bubble is waiting up to the last backward; the formula assumes equal stages and micro-batches."
-    )
+        title = "The pipeline bubble is {bubble:.0%}; (p−1)/(m+p−1) gives {ideal_bubble:.0%}".format(**data.attrs)
+    lanes = "Thick bars are what a rank does; thin ones are transfers under way, by purpose." * bool(networked)
+    bubble = "The bubble is waiting up to the last backward; the formula assumes equal stages and micro-batches."
     warm_up = "This step is the warm-up." * (len(run.steps) == 1)
-    return sheet.titled(title, lanes, bubble * bool(data.attrs), warm_up, canvas.time_note(study))
+    return sheet.titled(title, lanes, bubble * bool(data.attrs), warm_up, captions.time_note(study))
 
 
 def operators(study: Study) -> pd.DataFrame:
@@ -203,9 +191,7 @@ def operators(study: Study) -> pd.DataFrame:
     part = part.mask(table["operator"] == "adamw", "optimizer")
     seconds = table.groupby(["operator", part])["seconds"].sum().unstack(fill_value=0.0)
     parts = [name for name in (*PHASES, "other") if name in seconds]
-    return (
-        seconds.loc[seconds.sum(axis=1).sort_values(ascending=False).index, parts] / table["rank"].nunique()
-    )
+    return seconds.loc[seconds.sum(axis=1).sort_values(ascending=False).index, parts] / table["rank"].nunique()
 
 
 def draw_operators(data: pd.DataFrame, study: Study) -> Sheet:
@@ -218,4 +204,4 @@ def draw_operators(data: pd.DataFrame, study: Study) -> Sheet:
         title = f"{kernels[0]} is the costliest operator, at {seconds[kernels[0]] / seconds.sum():.0%}"
     notes = "One extra step, mean over ranks. Forward includes the reference; communication, waiting."
     sheet = canvas.bars(data, labels, "seconds", "{} in the profiled step", ends=ends)
-    return sheet.titled(title, notes, canvas.time_note(study))
+    return sheet.titled(title, notes, captions.time_note(study))

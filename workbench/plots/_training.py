@@ -7,15 +7,14 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from workbench.plots import _canvas as canvas
+from workbench.plots import _captions as captions
+from workbench.plots import _palette as palette
 from workbench.plots._canvas import Sheet
 from workbench.results.study import Study
 from workbench.results.tables import gather
 
 _LOSS = {"loss": "loss", "grad_norm": "gradient norm, before clipping"}
-_REWARDS = {
-    "rewards/margins": "reward margin (β × nats)",
-    "rewards/accuracies": "pairs with a positive margin",
-}
+_REWARDS = {"rewards/margins": "reward margin (β × nats)", "rewards/accuracies": "pairs with a positive margin"}
 _LOGPS = {"logps/chosen": "log p of chosen (nats)", "logps/rejected": "log p of rejected (nats)"}
 
 
@@ -32,7 +31,7 @@ def _curves(study: Study, columns: Mapping[str, str]) -> pd.DataFrame:
 
 def _draw_curves(data: pd.DataFrame, study: Study, columns: Mapping[str, str], title: str) -> Sheet:
     """Axes for each quantity in each split that has it."""
-    styles, names = canvas.styles(study), canvas.names(study)
+    styles, names = captions.styles(study), captions.names(study)
     cells = [
         (split, column, own.dropna(subset=column))
         for split, own in data.groupby("split", sort=False)
@@ -62,10 +61,7 @@ def _draw_curves(data: pd.DataFrame, study: Study, columns: Mapping[str, str], t
             axes.ticklabel_format(axis="y", useOffset=False, useMathText=False)
     same = any(row.parity.verdict == "same" and row.run != row.baseline for row in study.comparisons)
     forecasts = "Forecasts do not train, and are left out." * any(run.basis == "modelled" for run in study)
-    notes = (
-        "Measured; each training step has its own pairs.",
-        "Runs that train the same model coincide." * same,
-    )
+    notes = ("Measured; each training step has its own pairs.", "Runs that train the same model coincide." * same)
     return sheet.titled(title, *notes, forecasts)
 
 
@@ -90,9 +86,7 @@ def log_probabilities(study: Study) -> pd.DataFrame:
 
 
 def draw_log_probabilities(data: pd.DataFrame, study: Study) -> Sheet:
-    return _draw_curves(
-        data, study, _LOGPS, "Do chosen responses become more likely, or only rejected ones less?"
-    )
+    return _draw_curves(data, study, _LOGPS, "Do chosen responses become more likely, or only rejected ones less?")
 
 
 def length_bias(study: Study) -> pd.DataFrame:
@@ -108,20 +102,16 @@ def length_bias(study: Study) -> pd.DataFrame:
 def draw_length_bias(data: pd.DataFrame, study: Study) -> Sheet:
     sheet, title = Sheet(3.2), "Does the margin follow the length?"
     axes, x, y = sheet.axes[0], data["length_difference"], data["rewards/margins"]
-    axes.axhline(0, color=canvas.MUTED, linewidth=0.8)
-    for split, colour, marker in (("train", canvas.BLUE, "o"), ("held-out", canvas.ORANGE, "D")):
+    axes.axhline(0, color=palette.MUTED, linewidth=0.8)
+    for split, colour, marker in (("train", palette.BLUE, "o"), ("held-out", palette.ORANGE, "D")):
         if (own := data["split"] == split).any():
             size = 22 if own.sum() < 500 else 6
-            sheet.legend[split] = axes.scatter(
-                x[own], y[own], size, colour, marker=marker, alpha=0.7, linewidths=0
-            )
+            sheet.legend[split] = axes.scatter(x[own], y[own], size, colour, marker=marker, alpha=0.7, linewidths=0)
     if len(data) > 2 and x.nunique() > 1 and y.nunique() > 1:
         ends = [x.min(), x.max()]
         fit = np.polyval(np.polyfit(x, y, 1), ends)
-        (sheet.legend["least squares"],) = axes.plot(ends, fit, color=canvas.INK, linewidth=1)
+        (sheet.legend["least squares"],) = axes.plot(ends, fit, color=palette.INK, linewidth=1)
         title += f" The correlation is {x.corr(y):.2f} over {len(data):,} pairs"
     axes.set(xlabel="chosen minus rejected length (tokens)", ylabel=_REWARDS["rewards/margins"])
     axes.grid(True)
-    return sheet.titled(
-        title, "Measured on the pairs of the later half of training, and of the last evaluation."
-    )
+    return sheet.titled(title, "Measured on the pairs of the later half of training, and of the last evaluation.")

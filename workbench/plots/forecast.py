@@ -11,13 +11,14 @@ from workbench.config import Config
 from workbench.errors import InputError
 from workbench.forecasting.hardware import HardwareLike
 from workbench.forecasting.routing import RoutingLike
+from workbench.forecasting.scaling import crossover_rows, scaling_rows
 from workbench.forecasting.scenario import Scenario
-from workbench.forecasting.search import crossover_rows, scaling_rows
 from workbench.forecasting.traffic import DISPATCHERS
 from workbench.plots import _canvas as canvas
+from workbench.plots import _palette as palette
 from workbench.results import phrases
 
-_COLOURS = dict(zip(DISPATCHERS, (canvas.ORANGE, canvas.BLUE, canvas.GREEN, canvas.PINK), strict=True))
+_COLOURS = dict(zip(DISPATCHERS, palette.DISPATCHERS, strict=False))
 TIE = 0.005
 
 
@@ -45,16 +46,14 @@ def crossover(
             first, lead = cell.iloc[0], cell["seconds"].iloc[:2].max() / cell["seconds"].iloc[0] - 1
             winners.append("tie" if lead < TIE else first["dispatch"])
             y, x = rows.index(k), columns.index(count)
-            image[y, x] = to_rgb(_COLOURS.get(winners[-1], canvas.GREY))
+            image[y, x] = to_rgb(_COLOURS.get(winners[-1], palette.GREY))
             text = f"{lead:.0%}" + " †" * (not first["fits"])
             axes.text(x, y, text, ha="center", va="center", size=8.5, color="white", weight="bold")
         axes.imshow(image, origin="lower", aspect="auto", interpolation="nearest")
         axes.set_xticks(range(len(columns)), map(str, columns))
         axes.set_yticks(range(len(rows)), map(str, rows))
         axes.set(xlabel="ranks", ylabel="experts for each token (top-k)")
-        sheet.key(
-            {name: colour for name, colour in (_COLOURS | {"tie": canvas.GREY}).items() if name in winners}
-        )
+        sheet.key({name: colour for name, colour in (_COLOURS | {"tie": palette.GREY}).items() if name in winners})
         return sheet.titled(
             f"Which dispatcher gives {base.model} the shortest step on {scenario.hardware.name}?",
             "Experts are spread over all ranks of a stage. A cell gives how much longer the runner-up takes.",

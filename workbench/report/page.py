@@ -64,8 +64,7 @@ def write_report(study: Study, path: str | os.PathLike[str]) -> Path:
     varied = [name.removeprefix("model_overrides.") for name in study.settings[0] if name != "model"]
     page = static.render(
         "page.html",
-        title=phrases.listed(str(run.config["model"]) for run in study)
-        + f": {phrases.listed(varied)}" * bool(varied),
+        title=phrases.listed(str(run.config["model"]) for run in study) + f": {phrases.listed(varied)}" * bool(varied),
         extent=f"{phrases.counted(len(study), 'run')}, {phrases.counted(len(study.rounds), 'timing round')}",
         basis=phrases.basis(study),
         study=study,

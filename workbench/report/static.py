@@ -76,9 +76,7 @@ def _cells(row: Comparison, baseline: str) -> list[Cell]:
     elif speedup:
         text, _, warning = phrases.speedup(speedup).partition("], ")
         tone = ("good" if speedup.ratio > 1 else "bad") * speedup.winner
-        speed = Cell(
-            text + "]" * bool(warning), speedup.ratio, ", ".join(filter(None, [warning, baseline])), tone
-        )
+        speed = Cell(text + "]" * bool(warning), speedup.ratio, ", ".join(filter(None, [warning, baseline])), tone)
     if run.status != "ok":
         parity = Cell(run.status, tone="bad")
     elif is_baseline:
@@ -110,9 +108,7 @@ def overview(study: Study) -> dict[str, Any]:
         settings = [Cell(shown(v), v if type(v) in (int, float) else None) for v in own.values()]
         against = f"against #{study.runs.index(row.baseline)}" * several
         rows.append([Cell(str(place), place), *(settings or [Cell(row.label)]), *_cells(row, against)])
-    headings = [
-        name.removeprefix("model_overrides.").removeprefix("use_").replace("_", " ") for name in names
-    ]
+    headings = [name.removeprefix("model_overrides.").removeprefix("use_").replace("_", " ") for name in names]
     return {
         "results": findings.results(study),
         "problems": findings.problems(study),
@@ -145,9 +141,7 @@ def extremes(run: Run, each: int | None = None) -> list[dict[str, Any]]:
         half = (len(ranked) + 1) // 2
         for name, own in (("Best", ranked[:half]), ("Worst", ranked[half:][::-1])):
             if own:
-                groups.append(
-                    {"title": f"{name} margins, {split}", "pairs": own[:each], "scale": scale or 1.0}
-                )
+                groups.append({"title": f"{name} margins, {split}", "pairs": own[:each], "scale": scale or 1.0})
     return groups
 
 

@@ -11,6 +11,7 @@ import hashlib
 import json
 import math
 import re
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +22,21 @@ from safetensors import safe_open
 from workbench.config import Config
 from workbench.data.batches import Array
 from workbench.data.schedule import Schedule
-from workbench.errors import InputError, refuse
+from workbench.errors import InputError, first_line, refuse
 from workbench.files import unsealed_json, user_path
 from workbench.model.weights import Piece
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 KINDS = ("weight", "first_moment", "second_moment")
+_KEPT_ON_RESUMING = (
+    "lora",
+    "lora_rank",
+    "lora_target_modules",
+    "lora_alpha",
+    "pairs_per_step",
+    "ref_model_update_steps",
+)
 
 
 class Manifest(pydantic.BaseModel):
@@ -39,6 +48,7 @@ class Manifest(pydantic.BaseModel):
     origin: dict[str, str]  # the starting weights
     config: dict[str, Any]
     model_config_json: dict[str, Any]
+    template_time: datetime | None = None  # what the chat template was told, and is told again on resuming
     written: float
     files: dict[str, str]  # name -> SHA-256
 
@@ -54,10 +64,7 @@ class Location(NamedTuple):
 
 def location(piece: Piece, first: int) -> Location:
     return Location(
-        list(piece.shape),
-        [piece.rows.start, piece.rows.stop],
-        [piece.columns.start, piece.columns.stop],
-        first,
+        list(piece.shape), [piece.rows.start, piece.rows.stop], [piece.columns.start, piece.columns.stop], first
     )
 
 
@@ -79,7 +86,7 @@ def _manifest(folder: Path) -> Manifest:
     try:
         return Manifest(**unsealed_json((folder / MANIFEST).read_bytes(), FORMAT))
     except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{folder / MANIFEST} is damaged: {str(error).partition(chr(10))[0]}") from error
+        raise InputError(f"{folder / MANIFEST} is damaged: {first_line(error)}") from error
 
 
 class Checkpoint:
@@ -91,26 +98,16 @@ class Checkpoint:
     def find(cls, path: str | Path) -> "Checkpoint":
         """The checkpoint at `path`, or the newest one below it, with its files checked."""
         root = user_path(path).resolve()
-        below = [
-            p
-            for pattern in ("step-*", "*/step-*", "*/*/step-*")
-            for p in root.glob(pattern)
-            if re.fullmatch(r"step-\d+", p.name)
-        ]
-        below = list(
-            {p.parent: p for p in sorted(below, key=lambda p: int(p.name[5:]))}.values()
-        )  # each run's last
+        steps = [p for depth in range(3) for p in root.glob("*/" * depth + "step-*") if p.name[5:].isdecimal()]
+        last_of_each_run = {p.parent: p for p in sorted(steps, key=lambda p: int(p.name[5:]))}
+        below = list(last_of_each_run.values())
         folders = [root] if (root / MANIFEST).exists() or any(root.glob("rank-*.safetensors")) else below
         if not folders:
             raise InputError(f"{path} holds no checkpoint; train with save_steps to write one")
         found = max(map(cls, folders), key=lambda checkpoint: checkpoint.manifest.written)
         for name, expected in found.manifest.files.items():
             file = found.folder / name
-            if (
-                not re.fullmatch(r"rank-\d+\.safetensors", name)
-                or not file.is_file()
-                or file_hash(file) != expected
-            ):
+            if not re.fullmatch(r"rank-\d+\.safetensors", name) or not file.is_file() or file_hash(file) != expected:
                 raise InputError(f"{file} is damaged or missing; name an earlier checkpoint")
         return found
 
@@ -138,20 +135,16 @@ class Checkpoint:
                 return file.get_slice(key)[lo : lo + count]
         whole = np.full((piece.shape[0], math.prod(piece.shape[1:])), np.nan, np.float32)
         for file, where in stored:
-            values = file.get_tensor(key)
-            whole[slice(*where.rows), slice(*where.columns)].flat[where.first : where.first + len(values)] = (
-                values
-            )
+            values, block = file.get_tensor(key), whole[slice(*where.rows), slice(*where.columns)]
+            block.flat[where.first : where.first + len(values)] = values
         values = whole.reshape(piece.shape)[piece.region].ravel()[first : first + count]
         if np.isnan(values).any():
             raise InputError(f"{self.folder} lacks the {kind} of {piece.name}")
         return values
 
 
-def to_resume(c: Config, origin: dict[str, str], schedule: Schedule) -> tuple[Checkpoint, Schedule]:
-    """The checkpoint that this run continues, if it can, and the steps that follow on from it."""
-    assert c.resume_from_checkpoint
-    found = Checkpoint.find(c.resume_from_checkpoint)
+def to_resume(found: Checkpoint, c: Config, origin: dict[str, str], schedule: Schedule) -> Schedule:
+    """The steps that follow on from a checkpoint, if this run can continue it."""
     saved, now = found.manifest, c.model_dump(mode="json")
 
     def refused(problem: str) -> InputError:
@@ -160,14 +153,7 @@ def to_resume(c: Config, origin: dict[str, str], schedule: Schedule) -> tuple[Ch
     if saved.origin != origin:
         what = "shape" if saved.origin["shape"] != origin["shape"] else "starting weights"
         raise refused(f"is from another model: {saved.config['model']!r} with other {what}")
-    for name in (
-        "lora",
-        "lora_rank",
-        "lora_target_modules",
-        "lora_alpha",
-        "pairs_per_step",
-        "ref_model_update_steps",
-    ):
+    for name in _KEPT_ON_RESUMING:
         if saved.config[name] != now[name]:
             raise refused(f"was trained with {name}={saved.config[name]!r}; set that again")
     if saved.pairs_seen >= len(schedule.order):
@@ -178,7 +164,5 @@ def to_resume(c: Config, origin: dict[str, str], schedule: Schedule) -> tuple[Ch
     if saved.step >= schedule.steps:
         raise refused(f"is at step {saved.step} already; raise max_steps")
     if saved.data != data_hash(schedule, saved.step):
-        raise refused(
-            "has seen other pairs than this run would have by then; keep data, seed, shuffle and limits"
-        )
-    return found, schedule
+        raise refused("has seen other pairs than this run would have by then; keep data, seed, shuffle and limits")
+    return schedule

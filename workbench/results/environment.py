@@ -15,8 +15,7 @@ import psutil
 from workbench.rules import cores
 
 _PACKAGES = {"workbench": "paddle-workbench"} | {
-    name: name
-    for name in ("paddlepaddle", "paddlepaddle-gpu", "paddlenlp", "numba", "numpy", "mpi4py", "mpich")
+    name: name for name in ("paddlepaddle", "paddlepaddle-gpu", "paddlenlp", "numba", "numpy", "mpi4py", "mpich")
 }
 _VARIABLES = re.compile(r"(OMP|MKL|KMP|MALLOC|OPENBLAS|MPIR_CVAR|FI|NCCL)_(?!.*(KEY|TOKEN|SECRET))")
 
@@ -31,12 +30,7 @@ def _fixed() -> dict[str, Any]:
     with contextlib.suppress(OSError, TypeError):
         processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]  # type: ignore[index]
     memory = psutil.virtual_memory().total
-    return found | {
-        "system": platform.platform(),
-        "processor": processor,
-        "cores": cores(),
-        "memory_bytes": memory,
-    }
+    return found | {"system": platform.platform(), "processor": processor, "cores": cores(), "memory_bytes": memory}
 
 
 def environment() -> dict[str, Any]:

@@ -125,9 +125,7 @@ def _names(study: Study, row: Comparison) -> tuple[str, str, str]:
     if not (subject := " + ".join(filter(None, changed))):
         return row.label, study.labels[study.runs.index(row.baseline)], ""
     other = phrases.settings(phrases.changes(ours, theirs)) if len(changed) == 1 else ""
-    baselines = {
-        each.baseline for each in study.comparisons if each.run.status == "ok" and each.run != each.baseline
-    }
+    baselines = {each.baseline for each in study.comparisons if each.run.status == "ok" and each.run != each.baseline}
     telling = {name for run in baselines for name in phrases.changes(theirs, settings[run])}
     context = {name: value for name, value in ours.items() if name in telling and theirs[name] == value}
     return subject, other or "the baseline", phrases.settings(context)

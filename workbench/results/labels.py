@@ -9,9 +9,7 @@ from workbench.results.run import Run
 
 def flatten(values: dict[str, Any]) -> dict[str, Any]:
     """With `model_overrides.key` as a key of its own, as on an axis."""
-    overrides = {
-        f"model_overrides.{key}": value for key, value in (values.get("model_overrides") or {}).items()
-    }
+    overrides = {f"model_overrides.{key}": value for key, value in (values.get("model_overrides") or {}).items()}
     return {key: value for key, value in values.items() if key != "model_overrides"} | overrides
 
 
@@ -41,10 +39,7 @@ def phrase(name: str, value: Any) -> str:
 def name_runs(runs: Sequence[Run], settings: Sequence[dict[str, Any]]) -> list[str]:
     mixed = len({run.basis == "modelled" for run in runs}) > 1
     names = [
-        (
-            ", ".join(phrase(name, value) for name, value in own.items() if value is not None)
-            or str(run.config["model"])
-        )
+        (", ".join(phrase(name, value) for name, value in own.items() if value is not None) or str(run.config["model"]))
         + " (modelled)" * (mixed and run.basis == "modelled")
         for run, own in zip(runs, settings, strict=True)
     ]

@@ -77,8 +77,7 @@ def compare(baseline: Run, run: Run) -> Parity:
     if not quantities:
         modelled = "modelled" in (run.basis, baseline.basis)
         return Parity(
-            "not comparable",
-            reason="a forecast has no gradients" if modelled else "no step updated the weights",
+            "not comparable", reason="a forecast has no gradients" if modelled else "no step updated the weights"
         )
     if run.parameters != baseline.parameters:
         odd = min(set(run.parameters) ^ set(baseline.parameters))
@@ -92,9 +91,9 @@ def compare(baseline: Run, run: Run) -> Parity:
             parameter = run.parameters[int(found[name].argmax())]
             reason = f"{name} of {parameter} is off by {worst[name]:.1e}, over the tolerance of {tolerances[name]:g}"
             if flips := flipped_tokens(baseline, run, 2 if name == "gradient 2" else 1):
-                reason += f"; near-tied routing flipped for {flips} token(s), which rounding alone can do: try another seed"
+                reason += (
+                    f"; near-tied routing flipped for {flips} token(s), which rounding alone can do: try another seed"
+                )
             return Parity("differs", worst[name], reason, parameter, worst)
     parameter = run.parameters[int(found[quantities[0]].argmax())]
-    return Parity(
-        "same", worst[quantities[0]], f"{', '.join(quantities)} are within tolerance", parameter, worst
-    )
+    return Parity("same", worst[quantities[0]], f"{', '.join(quantities)} are within tolerance", parameter, worst)

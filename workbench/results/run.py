@@ -16,17 +16,7 @@ if TYPE_CHECKING:
 PHASES = ("reference", "forward", "backward", "optimizer", "communication", "waiting")
 """They add up to a step. "communication" is the exposed part; "hidden" is reported beside them."""
 
-PURPOSES = (
-    "dispatch",
-    "combine",
-    "routing",
-    "gradients",
-    "parameters",
-    "tensor",
-    "pipeline",
-    "checkpoint",
-    "metrics",
-)
+PURPOSES = ("dispatch", "combine", "routing", "gradients", "parameters", "tensor", "pipeline", "checkpoint", "metrics")
 
 _REWARDS = ("logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins")
 _TRANSFER = ("step", "during", "rank", "purpose", "pass", "layer", "op")
@@ -129,7 +119,9 @@ class Run(pydantic.BaseModel):
         import pandas as pd
 
         if name not in self._frames:
-            self._frames[name] = pd.DataFrame(self.columns(name))
+            columns = self.columns(name)
+            blank = [key for key, values in columns.items() if values and all(value is None for value in values)]
+            self._frames[name] = pd.DataFrame(columns | {key: [math.nan] * len(columns[key]) for key in blank})
         return self._frames[name].copy(deep=False)
 
     @property
@@ -156,7 +148,7 @@ class Run(pydantic.BaseModel):
     @property
     def oversubscribed(self) -> bool:
         """More threads than cores: such times are time-sliced."""
-        hosts = self.environment.get("hosts") or len(self.config.get("hosts") or ".")
+        hosts = self.environment.get("hosts") or len(self.config.get("hosts") or ()) or 1
         threads = self.config["ranks"] // hosts * (self.config.get("threads") or 1)
         return self.basis != "modelled" and threads > self.environment.get("cores", threads)
 

@@ -27,9 +27,7 @@ class Speedup:
     def __str__(self) -> str:
         if self.low is None or self.high is None:
             return f"{self.ratio:.2f}× (no interval)"
-        return f"{self.ratio:.2f}× [{self.low:.2f}, {self.high:.2f}]" + (
-            "" if self.clear else ", no clear difference"
-        )
+        return f"{self.ratio:.2f}× [{self.low:.2f}, {self.high:.2f}]" + ("" if self.clear else ", no clear difference")
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float, float]:

@@ -14,7 +14,7 @@ from typing import Any
 import pydantic
 import safetensors.numpy
 
-from workbench.errors import InputError
+from workbench.errors import InputError, first_line
 from workbench.files import sealed_json, unsealed_json, user_path, write_atomically
 from workbench.results.run import Run
 from workbench.results.study import Round, Study
@@ -73,9 +73,7 @@ def read_folder(folder: Path) -> Study:
             try:
                 found.append(read(path))
             except Exception as error:  # zip, zlib, JSON, pydantic and safetensors each have their own
-                notices.append(
-                    f"{path.relative_to(folder)} is damaged and was left out: {str(error).partition(chr(10))[0]}"
-                )
+                notices.append(f"{path.relative_to(folder)} is damaged and was left out: {first_line(error)}")
         return found
 
     runs = sorted(read_all("*.run.zip", read_run), key=lambda run: run.order)

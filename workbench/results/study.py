@@ -87,11 +87,7 @@ class Study:
         folder = self.folder if self.folder == more.folder else None
         notices = self.notices + more.notices
         return Study(
-            self.runs + more.runs,
-            self.rounds + more.rounds,
-            folder=folder,
-            notices=notices,
-            baseline=self.baseline,
+            self.runs + more.runs, self.rounds + more.rounds, folder=folder, notices=notices, baseline=self.baseline
         )
 
     def select(
@@ -120,10 +116,7 @@ class Study:
             return Timing(
                 seconds=[value for timing in timed for value in timing.seconds],
                 tokens=[value for timing in timed for value in timing.tokens],
-                phases={
-                    name: statistics.fmean(timing.phases[name] for timing in timed)
-                    for name in timed[0].phases
-                },
+                phases={name: statistics.fmean(timing.phases[name] for timing in timed) for name in timed[0].phases},
             )
         steps, phases = run.columns("steps"), run.columns("phases")
         if not (kept := [i for i, warm_up in enumerate(steps["warm_up"]) if not warm_up]):
@@ -146,21 +139,16 @@ class Study:
             baseline = (same if len(same) > 1 else kin or [run])[0]
             if run.status != "ok":
                 verdict = parity.Parity(
-                    "not comparable",
-                    reason=f"the run {'failed' if run.status == 'failed' else 'was stopped'}",
+                    "not comparable", reason=f"the run {'failed' if run.status == 'failed' else 'was stopped'}"
                 )
             elif baseline is run and len(same) < 2:
                 verdict = parity.Parity("not comparable", reason="no other run has the same mathematics")
             else:
                 verdict = parity.compare(baseline, run)
-            ratio = (
-                self._speedup(baseline, run, timings[baseline], timings[run]) if run.status == "ok" else None
-            )
+            ratio = self._speedup(baseline, run, timings[baseline], timings[run]) if run.status == "ok" else None
             rows.append(Comparison(run, label, baseline, timings[run], ratio, verdict))
 
-        tested = {
-            i: row.speedup for i, row in enumerate(rows) if row.speedup and row.speedup.p_value is not None
-        }
+        tested = {i: row.speedup for i, row in enumerate(rows) if row.speedup and row.speedup.p_value is not None}
         for i, stands in zip(tested, holm([found.p_value or 0.0 for found in tested.values()]), strict=True):
             rows[i] = dataclasses.replace(rows[i], speedup=dataclasses.replace(tested[i], winner=stands))
         return rows
@@ -196,14 +184,14 @@ class Study:
     def to_dict(self) -> dict[str, Any]:
         """The document that `workbench ablate --json` prints."""
         runs = [
-            row.run.to_dict()
-            | {"label": row.label, "baseline": row.baseline.id, "parity": dataclasses.asdict(row.parity)}
-            | {
-                "speedup": dataclasses.asdict(row.speedup)
-                if row.speedup
-                else dict.fromkeys(("ratio", "low", "high"))
+            {
+                **row.run.to_dict(),
+                "label": row.label,
+                "baseline": row.baseline.id,
+                "parity": dataclasses.asdict(row.parity),
+                "speedup": dataclasses.asdict(row.speedup) if row.speedup else dict.fromkeys(("ratio", "low", "high")),
+                "step_seconds": row.timing and row.timing.step_seconds,
             }
-            | {"step_seconds": row.timing and row.timing.step_seconds}
             for row in self.comparisons
         ]
         return json_safe({"runs": runs, "notices": self.notices, "folder": self.folder and str(self.folder)})

@@ -11,9 +11,7 @@ from workbench.results.study import Study
 def gather(study: Study, table: str) -> pd.DataFrame:
     """One table of all runs, with each run's label in the column "run"."""
     frames = {
-        label: run.table(table)
-        for run, label in zip(study, study.labels, strict=True)
-        if table in run.stored_tables
+        label: run.table(table) for run, label in zip(study, study.labels, strict=True) if table in run.stored_tables
     }
     if not frames:
         return pd.DataFrame(columns=["run", *COLUMNS[table]])
@@ -41,16 +39,14 @@ def _forecast_columns(run: Run) -> dict[str, Any]:
     if not run.forecast:
         return {}
     between = sum(run.forecast["bytes_between_nodes"].values())
-    return {"bytes_between_nodes": between} | {
-        name: run.forecast[name] for name in ("bubble_seconds", "fits")
-    }
+    return {"bytes_between_nodes": between} | {name: run.forecast[name] for name in ("bubble_seconds", "fits")}
 
 
 def summary(study: Study) -> pd.DataFrame:
     label_of = dict(zip(study.runs, study.labels, strict=True))
     rows = [
-        settings
-        | {
+        {
+            **settings,
             "status": row.run.status,
             "basis": row.run.basis,
             "step_seconds": row.timing and row.timing.step_seconds,
@@ -65,8 +61,8 @@ def summary(study: Study) -> pd.DataFrame:
             "parity_error": row.parity.error,
             "baseline": label_of[row.baseline],
             "oversubscribed": row.run.oversubscribed,
+            **_forecast_columns(row.run),
         }
-        | _forecast_columns(row.run)
         for row, settings in zip(study.comparisons, study.settings, strict=True)
     ]
     return pd.DataFrame(rows, index=pd.Index(study.labels, name="run"))

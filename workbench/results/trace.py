@@ -26,9 +26,7 @@ def chrome_trace(run: Run) -> str:
         own = tracks.setdefault((rank, lane), [])
         if not (track := next((track for track in own if track[1] <= begins), None)):
             own.append(track := [len(events) + 1, ends])
-            events.append(
-                {"ph": "M", "name": "thread_name", "pid": rank + 1, "tid": track[0], "args": {"name": lane}}
-            )
+            events.append({"ph": "M", "name": "thread_name", "pid": rank + 1, "tid": track[0], "args": {"name": lane}})
         track[1] = ends
         where = {"pid": rank + 1, "tid": track[0], "ts": begins, "dur": ends - begins}
         events.append({"ph": "X", "name": name, "cat": lane, **where})

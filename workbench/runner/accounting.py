@@ -82,26 +82,16 @@ def account(events: Mapping[int, Message], one_clock: bool) -> Account:
     phases, timeline = [], []
     for rank, event in events.items():
         # Ranks leave a barrier, and reach the end of the step, at different times: that is waiting too.
-        edges = [
-            ((ends[i], at(rank, lo)), (at(rank, hi), ends[i + 1]))
-            for i, (lo, hi) in enumerate(event["windows"])
-        ]
+        edges = [((ends[i], at(rank, lo)), (at(rank, hi), ends[i + 1])) for i, (lo, hi) in enumerate(event["windows"])]
         computing = [(name, at(rank, lo), at(rank, hi)) for name, lo, hi in event["phases"]]
-        totals, spans = _one_rank(
-            computing, transfers[rank], arrivals, [span for pair in edges for span in pair]
-        )
+        totals, spans = _one_rank(computing, transfers[rank], arrivals, [span for pair in edges for span in pair])
         phases.append({"step": event["step"], "rank": rank, **totals})
-        timeline += [
-            dict(zip(("rank", "lane", "name", "start", "end"), (rank, *span), strict=True)) for span in spans
-        ]
+        timeline += [dict(zip(("rank", "lane", "name", "start", "end"), (rank, *span), strict=True)) for span in spans]
     return Account(ends[-1], phases, *book(transfers, events[0]["step"], "step"), timeline)
 
 
 def _one_rank(
-    computing: list[tuple[str, float, float]],
-    transfers: list[Row],
-    arrivals: Mapping[str, float],
-    idle: list[Span],
+    computing: list[tuple[str, float, float]], transfers: list[Row], arrivals: Mapping[str, float], idle: list[Span]
 ) -> tuple[dict[str, float], list[tuple[str, str, float, float]]]:
     waiting, exposed, under_way, spans = list(idle), [], [], []
     for t in transfers:

@@ -18,9 +18,7 @@ Events = dict[int, Message]
 
 
 class Collector:
-    def __init__(
-        self, job: Job, one_clock: bool = True, on_step: Callable[[Row], None] | None = None
-    ) -> None:
+    def __init__(self, job: Job, one_clock: bool = True, on_step: Callable[[Row], None] | None = None) -> None:
         self.job, self.one_clock, self.on_step = job, one_clock, on_step
         self.tables: dict[str, list[Row]] = collections.defaultdict(list)
         self.implementations: dict[str, str] = {}
@@ -28,9 +26,7 @@ class Collector:
         self.log = ""
         self.fingerprints: dict[str, dict[str, Array]] = {}  # "gradient 1" -> parameter -> summary
         self.scores: dict[str, Array] = {}  # from scoring or precomputing
-        self.preferences = Preferences(
-            job.schedule.examples, job.pairs, job.tokenizer, job.resolved.config.beta
-        )
+        self.preferences = Preferences(job.schedule.examples, job.pairs, job.tokenizer, job.resolved.config.beta)
         self._queues = [collections.deque[Message]() for _ in range(job.resolved.config.ranks)]
         self._routing: dict[str, list[Array]] = collections.defaultdict(list)
 
@@ -43,14 +39,10 @@ class Collector:
     def arrays(self) -> dict[str, Array]:
         """Fingerprints as rows in the order of their names, and the routing tables."""
         found = {name: np.concatenate(parts) for name, parts in self._routing.items()}
-        summaries = {
-            name: np.stack([rows[key] for key in sorted(rows)]) for name, rows in self.fingerprints.items()
-        }
+        summaries = {name: np.stack([rows[key] for key in sorted(rows)]) for name, rows in self.fingerprints.items()}
         if "weights 1" in summaries and "weights 2" in summaries:
             summaries["update"] = summaries["weights 2"] - summaries["weights 1"]
-        return found | {
-            name: rows.astype(np.float32) for name, rows in summaries.items() if "weights" not in name
-        }
+        return found | {name: rows.astype(np.float32) for name, rows in summaries.items() if "weights" not in name}
 
     def _started(self, events: Events) -> None:
         self.implementations = events[0]["implementations"]
@@ -83,21 +75,10 @@ class Collector:
             self.scores |= first.arrays
             return
         held_out, scores = self.job.schedule.held_out, first.arrays
-        means = self.preferences.add(
-            "held-out", first["step"], held_out, scores["policy"], scores["reference"]
-        )
-        correct = np.concatenate(
-            [chosen for chosen, _ in self.preferences.responses(held_out, scores["correct"])]
-        )
-        self.tables["evaluation"].append(
-            {
-                "step": first["step"],
-                "pairs": len(held_out),
-                "loss": first["loss"],
-                "token_accuracy": float(correct.mean()),
-            }
-            | means
-        )
+        means = self.preferences.add("held-out", first["step"], held_out, scores["policy"], scores["reference"])
+        correct = np.concatenate([chosen for chosen, _ in self.preferences.responses(held_out, scores["correct"])])
+        row = {"step": first["step"], "pairs": len(held_out), "loss": first["loss"], **means}
+        self.tables["evaluation"].append(row | {"token_accuracy": float(correct.mean())})
 
     def _step(self, events: Events) -> None:
         number, timing = events[0]["step"], account(events, self.one_clock)
@@ -115,9 +96,7 @@ class Collector:
                 self._routing["ties"].append(np.insert(ties, 0, event["parity"], axis=1))
             if (routing := event.arrays.get("routing")) is not None:
                 where = np.broadcast_to([number, rank], (len(routing), 2))
-                self._routing["routing"].append(
-                    np.hstack([where, routing[:, :1], routing[:, 2:]]).astype(np.int32)
-                )
+                self._routing["routing"].append(np.hstack([where, routing[:, :1], routing[:, 2:]]).astype(np.int32))
 
         balance = sum(event["balance_loss"] for event in events.values())
         row = {

@@ -126,9 +126,7 @@ class Experiment:
         progress, fresh_steps = self.progress, self.progress.done - self._reused
         progress.stage = stage
         if fresh_steps > 1:
-            progress.seconds_left = (
-                (time.time() - self._began) / fresh_steps * (progress.total - progress.done)
-            )
+            progress.seconds_left = (time.time() - self._began) / fresh_steps * (progress.total - progress.done)
         if self.listener:
             self.listener(self, changed)
 
@@ -138,9 +136,7 @@ class Experiment:
             return
         saved = store.read_folder(self.folder)
         finished = {run.key: run for run in saved.runs if run.status == "ok"}
-        self._runs = {
-            index: finished[key] for index, job in enumerate(jobs) if (key := job.key()) in finished
-        }
+        self._runs = {index: finished[key] for index, job in enumerate(jobs) if (key := job.key()) in finished}
         ids = {run.id for run in self._runs.values()}
         self._rounds = [entry for entry in saved.rounds if ids & entry.timings.keys()]
         self._notices += saved.notices
@@ -150,9 +146,7 @@ class Experiment:
             )
         self.progress.done = self._reused = sum(jobs[index].schedule.steps for index in self._runs)
 
-    def _execute(
-        self, index: int, job: Job, stage: str, message: Message
-    ) -> tuple[Collector, Exception | None]:
+    def _execute(self, index: int, job: Job, stage: str, message: Message) -> tuple[Collector, Exception | None]:
         def on_step(_: dict[str, Any]) -> None:
             self.progress.done += 1
             self._tell(stage, changed=False)
@@ -182,15 +176,11 @@ class Experiment:
         message = job.message("train", checkpoints=str(self.folder / "checkpoints" / run_id))
         collector, error = self._execute(index, job, "training", message)
         steps = collector.tables["steps"]
-        stopped = isinstance(error, pools.StoppedError) or (
-            not error and steps[-1]["step"] < job.schedule.steps
-        )
+        stopped = isinstance(error, pools.StoppedError) or (not error and steps[-1]["step"] < job.schedule.steps)
         if steps or not stopped:
             status = "stopped" if stopped else "failed" if error else "ok"
             effective = {"output_dir": str(self.folder), "rounds": self.rounds}
-            run = record(
-                run_id, job, collector, status, str(error or "") or None, [self._began, index], effective
-            )
+            run = record(run_id, job, collector, status, str(error or "") or None, [self._began, index], effective)
             self._runs[index] = run  # in hand even if the disk is full
             store.write_run(self.folder, run)
             self._tell("training")
@@ -200,10 +190,7 @@ class Experiment:
     def _time(self, jobs: list[Job]) -> None:
         """A round counts only if every run is in it, so that drift has hit them all alike."""
         timed = {index: run.id for index, run in self._runs.items() if run.status == "ok"}
-        while (
-            timed
-            and (complete := sum(set(timed.values()) <= r.timings.keys() for r in self._rounds)) < self.rounds
-        ):
+        while timed and (complete := sum(set(timed.values()) <= r.timings.keys() for r in self._rounds)) < self.rounds:
             self.progress.round, timings = complete + 1, {}
             for index in random.sample(list(timed), len(timed)):
                 message = jobs[index].message("replay", steps=_replayed(jobs[index]))
@@ -211,9 +198,7 @@ class Experiment:
                 if isinstance(error, pools.StoppedError):
                     raise error
                 if error:
-                    self._notices.append(
-                        f"Run {timed.pop(index)} failed in timing round {complete + 1}: {error}"
-                    )
+                    self._notices.append(f"Run {timed.pop(index)} failed in timing round {complete + 1}: {error}")
                 else:
                     timings[timed[index]] = round_timing(collector)
             self._rounds.append(Round(id=f"{time.time_ns()}-{uuid.uuid4().hex[:6]}", timings=timings))

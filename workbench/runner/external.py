@@ -58,9 +58,7 @@ def _job(config: Config, launcher: Launcher) -> Job:
         "stall_seconds": Config().stall_seconds,  # nobody watches; a saved config holds the default
     }.items():
         if config.given().get(field, value) != value:
-            raise refuse(
-                field, getattr(config, field), f"under {launcher.name} it is not yours to set. Leave it out"
-            )
+            raise refuse(field, getattr(config, field), f"under {launcher.name} it is not yours to set. Leave it out")
     if launcher.local_size < launcher.size and (config.link or config.intra_node_link):
         raise refuse("link", config.link or config.intra_node_link, "links are emulated on one machine only")
     asked = os.environ.get("OMP_NUM_THREADS", "")
@@ -89,9 +87,7 @@ def run(config: Config, launcher: Launcher) -> Run | None:
     events = [Message("host", {"name": socket.gethostname()})]
     worker = Worker(c.backend, c.device, events.append, threading.Event())
     if not worker.engine or worker.engine.size != launcher.size:
-        raise refuse(
-            "ranks", launcher.size, f"this MPI library did not join the ranks that {launcher.name} started"
-        )
+        raise refuse("ranks", launcher.size, f"this MPI library did not join the ranks that {launcher.name} started")
     began = float(worker.collect(str(time.time()).encode())[0])
     run_id = f"{job.key()[:8]}-{int(began * 1000) % 16**6:06x}"
     try:

@@ -36,21 +36,18 @@ class Job:
     def __init__(self, resolved: Resolved, *, each_pair_once: bool = False) -> None:
         self.resolved, c = resolved, resolved.config
         self.source = find_model(c.model)
-        self.tokenizer = load_tokenizer(self.source.folder, c.chat_template)
+        self.resume = checkpoints.Checkpoint.find(c.resume_from_checkpoint) if c.resume_from_checkpoint else None
+        then = self.resume.manifest.template_time if self.resume else None
+        self.tokenizer = load_tokenizer(self.source.folder, c.chat_template, then)
         self.schedule, self.pairs = plan_steps(c, self.tokenizer, each_pair_once=each_pair_once)
         self.arrays = self.schedule.to_arrays()
         if (largest := int(self.arrays["ids"].max())) >= resolved.architecture.vocab:
-            raise refuse(
-                "model", c.model, f"its tokenizer gives token {largest}, beyond the vocab_size of its config"
-            )
+            raise refuse("model", c.model, f"its tokenizer gives token {largest}, beyond the vocab_size of its config")
         self.weight_files = self.source.weight_files()
         if self.weight_files:
-            WeightFiles(self.weight_files, resolved.architecture).check(
-                "num_hidden_layers" in c.model_overrides
-            )
-        self.resume = None
-        if c.resume_from_checkpoint:
-            self.resume, self.schedule = checkpoints.to_resume(c, self.origin, self.schedule)
+            WeightFiles(self.weight_files, resolved.architecture).check("num_hidden_layers" in c.model_overrides)
+        if self.resume:
+            self.schedule = checkpoints.to_resume(self.resume, c, self.origin, self.schedule)
             self.arrays = self.schedule.to_arrays()
 
     @functools.cached_property
@@ -71,9 +68,7 @@ class Job:
         found["data"] = checkpoints.data_hash(self.schedule, self.schedule.steps)
         found["resume_from_checkpoint"] = self.resume and self.resume.manifest.id
         return found | {
-            "loss source": [
-                row["entry"]["source"] for row in self.resolved.registered() if row["kind"] == "loss"
-            ]
+            "loss source": [row["entry"]["source"] for row in self.resolved.registered() if row["kind"] == "loss"]
         }
 
     def key(self) -> str:
@@ -81,9 +76,7 @@ class Job:
         values = self.resolved.values() | {"output_dir": None, "rounds": None}
         here = {name: value for name, value in environment().items() if name != "date"}
         tokens = self._hash(*self.arrays)
-        return digest(
-            [values, self.mathematics(), self.source.fingerprint(), tokens, self.resolved.registered(), here]
-        )
+        return digest([values, self.mathematics(), self.source.fingerprint(), tokens, self.resolved.registered(), here])
 
     def data_summary(self) -> dict[str, Any]:
         train = datasets_of(self.resolved.config)[0]
@@ -104,9 +97,7 @@ class Job:
         c = self.resolved.config
         decided_by = [self.origin, self.source.fingerprint(), self._hash("ids", "lengths"), c.dtype, c.device]
         code = [row for row in self.resolved.registered() if row["kind"] != "loss"]
-        return (
-            cache_dir("reference") / f"{digest([decided_by, code, environment()['workbench']])}.safetensors"
-        )
+        return cache_dir("reference") / f"{digest([decided_by, code, environment()['workbench']])}.safetensors"
 
     def keep_reference(self, values: Array) -> None:
         with contextlib.suppress(OSError):  # only a cache
@@ -119,17 +110,19 @@ class Job:
             with contextlib.suppress(OSError, safetensors.SafetensorError):
                 arrays |= safetensors.numpy.load_file(self._reference_file)
         module = "stock" if c.trainer == "paddlenlp" else "loop"
-        defaults = {"exact": False, "resume": self.resume and str(self.resume.folder), "origin": self.origin}
-        files = {
+        defaults = {
+            "exact": False,
+            "resume": self.resume and str(self.resume.folder),
             "weight_files": [str(path) for path in self.weight_files],
+            # For the manifests of checkpoints:
+            "origin": self.origin,
             "model_config": self.source.config,
+            "template_time": self.tokenizer.now.isoformat(),
         }
-        return order(f"training.{module}:{task}", self.resolved, defaults | files | values, arrays)
+        return order(f"training.{module}:{task}", self.resolved, defaults | values, arrays)
 
 
-def order(
-    kind: str, resolved: Resolved, values: dict[str, Any], arrays: dict[str, Array] | None = None
-) -> Message:
+def order(kind: str, resolved: Resolved, values: dict[str, Any], arrays: dict[str, Array] | None = None) -> Message:
     """A job of any kind: the function to call, and what `Worker` needs to set it up."""
     common = {
         "config": resolved.config.given(),

@@ -56,11 +56,7 @@ class Launch(NamedTuple):
             places = ",".join(f"{host}:{self.ranks // len(self.hosts)}" for host in self.hosts)
             return [([mpiexec(), *options, "-hosts", places, "-localhost", self.address(), *worker], {})]
         loopback = {"FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo", "UCX_TLS": "self,sm"}
-        local = {
-            name: value
-            for name, value in loopback.items()
-            if name not in os.environ and sys.platform == "linux"
-        }
+        local = {name: value for name, value in loopback.items() if name not in os.environ and sys.platform == "linux"}
         return [([mpiexec(), *options, "-launcher", "fork", *worker], local)]
 
 
@@ -84,11 +80,6 @@ def _paddle_environments(ranks: int) -> list[dict[str, str]]:
     }
     shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
     return [
-        shared
-        | {
-            "PADDLE_TRAINER_ID": str(rank),
-            "PADDLE_CURRENT_ENDPOINT": endpoint,
-            "FLAGS_selected_gpus": str(rank),
-        }
+        shared | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint, "FLAGS_selected_gpus": str(rank)}
         for rank, endpoint in enumerate(endpoints)
     ]

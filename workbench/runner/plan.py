@@ -48,6 +48,15 @@ def _values(name: str, values: Any) -> list[Any]:
     return listed
 
 
+def join_axes(vary: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Axes come as a mapping, whose names may have dots, and as keywords."""
+    if not isinstance(vary or {}, Mapping):
+        raise ConfigError(f"vary={vary!r}: axes are a mapping, such as {{'ranks': [1, 2]}}")
+    if twice := (vary or {}).keys() & keywords.keys():
+        raise ConfigError(f"{min(twice)} is given as an axis twice")
+    return {**(vary or {}), **keywords}
+
+
 def variants(axes: Mapping[str, Any], design: Design = "grid") -> Iterator[dict[str, Any]]:
     """Each axis's first value belongs to the baseline, which comes first."""
     lists = {name: _values(name, values) for name, values in axes.items()}
@@ -55,9 +64,7 @@ def variants(axes: Mapping[str, Any], design: Design = "grid") -> Iterator[dict[
         raise refuse("design", design, f"is unknown. {suggest(design, DESIGNS)}")
     sizes = [len(values) for values in lists.values()]
     if (size := math.prod(sizes) if design == "grid" else 1 + sum(sizes) - len(sizes)) > MOST_RUNS:
-        raise ConfigError(
-            f"{size} configurations are more than the limit of {MOST_RUNS}; vary less, or one at a time"
-        )
+        raise ConfigError(f"{size} configurations are more than the limit of {MOST_RUNS}; vary less, or one at a time")
     if design == "grid":
         yield from (dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values()))
         return
@@ -89,7 +96,9 @@ def _check_machine(resolved: Resolved, trains: bool) -> None:
         weights = least_memory(resolved) if trains else 4.0 * resolved.architecture.parameters
         needed, there = weights + c.ranks * IDLE_RANK_BYTES, psutil.virtual_memory().total
         if needed > there:
-            problem = f"on {c.ranks} rank(s) needs at least {needed / 1e9:.1f} GB, and this machine has {there / 1e9:.1f}"
+            problem = (
+                f"on {c.ranks} rank(s) needs at least {needed / 1e9:.1f} GB, and this machine has {there / 1e9:.1f}"
+            )
             raise impossible("model", c.model, f"{problem}; try lora=True, fewer ranks, or wb.forecast")
 
 

@@ -67,10 +67,7 @@ class Pool:
         for process in self._processes:
             with contextlib.suppress(psutil.Error):
                 if process.poll() is None:
-                    family += [
-                        *psutil.Process(process.pid).children(recursive=True),
-                        psutil.Process(process.pid),
-                    ]
+                    family += [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
         for member in family:
             with contextlib.suppress(psutil.Error):
                 member.kill()
@@ -84,11 +81,7 @@ class Pool:
     def _start(self, stop: threading.Event) -> None:
         key = secrets.token_bytes(32)
         with socket.create_server((self.launch.address(), 0), backlog=self.launch.ranks) as server:
-            start = {
-                "address": server.getsockname(),
-                "key": key.hex(),
-                "rank_variable": self.launch.rank_variable,
-            }
+            start = {"address": server.getsockname(), "key": key.hex(), "rank_variable": self.launch.rank_variable}
             environment = {**os.environ, "WORKBENCH_WORKER": json.dumps(start | self.launch._asdict())}
             for command, extra in self.launch.commands():
                 # A session of its own, so that interrupting a cell does not hit idle workers.
@@ -102,13 +95,9 @@ class Pool:
             while len(self._lines) < self.launch.ranks:
                 if stop.is_set():
                     raise StoppedError
-                if time.monotonic() > deadline or any(
-                    process.poll() is not None for process in self._processes
-                ):
+                if time.monotonic() > deadline or any(process.poll() is not None for process in self._processes):
                     said = self.take_log().strip().splitlines()[-3:]
-                    raise RunError(
-                        f"only {len(self._lines)} of {self.launch.ranks} ranks started. {' '.join(said)}"
-                    )
+                    raise RunError(f"only {len(self._lines)} of {self.launch.ranks} ranks started. {' '.join(said)}")
                 if connections.wait([server], TICK_SECONDS):
                     self._admit(server.accept()[0], key)
 
@@ -126,12 +115,7 @@ class Pool:
         self._lines[line], self.hellos[hello["rank"]] = hello["rank"], hello
 
     def run(
-        self,
-        job: Message,
-        stall_seconds: float,
-        stop: threading.Event,
-        *,
-        patient: Callable[[], bool] = lambda: False,
+        self, job: Message, stall_seconds: float, stop: threading.Event, *, patient: Callable[[], bool] = lambda: False
     ) -> Iterator[tuple[int, Message]]:
         """Yields (rank, event) until every rank is done. Whatever ends it early also ends the ranks.
 
@@ -185,13 +169,9 @@ class Pool:
                     del busy[line]
             if not ready and time.monotonic() > deadline:
                 # The culprit is silent, or is not itself waiting for another rank.
-                waiting = {
-                    r for r, (at, pulse) in pulses.items() if pulse["waiting"] and time.monotonic() - at < 1.5
-                }
+                waiting = {r for r, (at, pulse) in pulses.items() if pulse["waiting"] and time.monotonic() - at < 1.5}
                 stuck = sorted(set(busy.values()) - waiting)
-                who = (
-                    f"rank {', '.join(map(str, stuck))} stalled" if stuck else "all ranks wait for each other"
-                )
+                who = f"rank {', '.join(map(str, stuck))} stalled" if stuck else "all ranks wait for each other"
                 raise RunError(f"{who}: no progress for {stall_seconds:g} s (stall_seconds)")
 
     def _obituary(self, rank: int, last: Message | None) -> str:
@@ -200,15 +180,9 @@ class Pool:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 status = self._processes[rank].wait(1)
                 cause = (
-                    f"was killed by {signal.Signals(-status).name}"
-                    if status < 0
-                    else f"exited with status {status}"
+                    f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
                 )
-        held = (
-            f" It held {last['memory'] / 1e9:.1f} GB; the kernel also kills when memory runs out."
-            if last
-            else ""
-        )
+        held = f" It held {last['memory'] / 1e9:.1f} GB; the kernel also kills when memory runs out." if last else ""
         return f"rank {rank} {cause}.{held}"
 
 

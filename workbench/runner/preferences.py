@@ -16,18 +16,14 @@ Row = dict[str, Any]
 
 
 class Preferences:
-    def __init__(
-        self, examples: Sequence[Example], pairs: Sequence[Pair], tokenizer: Tokenizer, beta: float
-    ) -> None:
+    def __init__(self, examples: Sequence[Example], pairs: Sequence[Pair], tokenizer: Tokenizer, beta: float) -> None:
         self.examples, self.pairs, self.tokenizer, self.beta = examples, pairs, tokenizer, beta
         self.rows: list[Row] = []
         self._extremes: dict[str, list[Row]] = {}
 
     def responses(self, indices: Sequence[int] | Array, values: Array) -> list[tuple[Array, Array]]:
         """Flat per-token values as (chosen, rejected) for each pair."""
-        sizes = [
-            len(reply) for i in indices for reply in (self.examples[i].chosen, self.examples[i].rejected)
-        ]
+        sizes = [len(reply) for i in indices for reply in (self.examples[i].chosen, self.examples[i].rejected)]
         parts = np.split(values.astype(np.float64), np.cumsum(sizes)[:-1])
         return list(zip(parts[::2], parts[1::2], strict=True))
 
@@ -55,17 +51,12 @@ class Preferences:
 
     def extremes(self) -> list[Row]:
         """The pairs with the worst and best margins, with each token's text and reward."""
-        return [
-            {name: row[name] for name in ("split", "step", "origin", "rewards/margins")}
-            | {"prompt": self.pairs[row["example"]].prompt_text[-2000:]}
-            | {
-                f"{side}_pieces": self.tokenizer.pieces(getattr(self.examples[row["example"]], side))
-                for side in ("chosen", "rejected")
-            }
-            | {
-                f"{side}_rewards": values.round(5).tolist()
-                for side, values in zip(("chosen", "rejected"), row["rewards"], strict=True)
-            }
-            for rows in self._extremes.values()
-            for row in rows
-        ]
+        return [self._token_by_token(row) for rows in self._extremes.values() for row in rows]
+
+    def _token_by_token(self, row: Row) -> Row:
+        shown = {name: row[name] for name in ("split", "step", "origin", "rewards/margins")}
+        shown["prompt"] = self.pairs[row["example"]].prompt_text[-2000:]
+        for side, rewards in zip(("chosen", "rejected"), row["rewards"], strict=True):
+            shown[f"{side}_pieces"] = self.tokenizer.pieces(getattr(self.examples[row["example"]], side))
+            shown[f"{side}_rewards"] = rewards.round(5).tolist()
+        return shown

@@ -26,18 +26,13 @@ def record(
     if data["skipped"]:
         notices.append(f"{data['skipped']} pair(s) were skipped, the first at {data['first_skipped'][0]}.")
     if data["cut_pairs"]:
-        notices.append(
-            f"{data['cut_pairs']} of {data['used']} pairs lost {data['cut_tokens']} tokens to max_seq_len."
-        )
+        notices.append(f"{data['cut_pairs']} of {data['used']} pairs lost {data['cut_tokens']} tokens to max_seq_len.")
     if dropped := sum(step["dropped"] for step in collector.tables["steps"]):
         copies = sum(step["copies"] for step in collector.tables["steps"])
         notices.append(
             f"{dropped} of {copies} token copies ({dropped / copies:.1%}) were dropped on their way to experts."
         )
-    tables = collector.tables | {
-        "pairs": collector.preferences.rows,
-        "extremes": collector.preferences.extremes(),
-    }
+    tables = collector.tables | {"pairs": collector.preferences.rows, "extremes": collector.preferences.extremes()}
     return Run(
         id=run_id,
         key=job.key(),

@@ -55,9 +55,7 @@ def failure(error: BaseException) -> Message:
     if isinstance(error, MemoryError) or "ResourceExhausted" in str(error):
         return Message("error", {"cause": f"ran out of memory ({cause})"})
     told = isinstance(error, InputError)
-    return Message(
-        "error", {"cause": f"failed: {error}" if told else f"raised {type(error).__name__}: {cause}"}
-    )
+    return Message("error", {"cause": f"failed: {error}" if told else f"raised {type(error).__name__}: {cause}"})
 
 
 def main() -> None:

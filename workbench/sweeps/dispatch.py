@@ -26,13 +26,7 @@ from workbench.sweeps.result import Sweep, counts, events_of, listed
 
 
 def uniform_volume(
-    dispatch: str,
-    ranks: int,
-    tokens: int,
-    hidden: int,
-    experts: int,
-    top_k: int,
-    capacity_factor: float | None = None,
+    dispatch: str, ranks: int, tokens: int, hidden: int, experts: int, top_k: int, capacity_factor: float | None = None
 ) -> float:
     """Elements that leave one rank in a layer's forward pass, there and back, if routing is perfectly even."""
     missed = math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k)
@@ -94,12 +88,7 @@ def sweep_dispatch(
     shape: dict[str, Any] = (
         run.architecture
         if run
-        else {
-            "hidden": 256,
-            "experts": total,
-            "expert_width": 128,
-            "top_k": [k for k in (1, 2, 4, 8) if k <= total],
-        }
+        else {"hidden": 256, "experts": total, "expert_width": 128, "top_k": [k for k in (1, 2, 4, 8) if k <= total]}
     )
     for name, value in (("top_k", top_k), ("experts", experts)):
         if run and value is not None:
@@ -107,9 +96,7 @@ def sweep_dispatch(
     if skew is not None and not (routing == "skewed" and 0 <= skew < math.inf):
         raise refuse("skew", skew, "is a number from 0 up, for routing='skewed'")
     skew = 0.0 if routing != "skewed" else 1.0 if skew is None else skew
-    names = list(
-        dict.fromkeys(listed("dispatch", registry.DISPATCHERS.keys() if dispatch is None else dispatch))
-    )
+    names = list(dict.fromkeys(listed("dispatch", registry.DISPATCHERS.keys() if dispatch is None else dispatch)))
     axes: dict[str, list[Any]] = {
         "ranks": counts("ranks", ranks, least=2),
         "link": listed("link", link),
@@ -125,11 +112,7 @@ def sweep_dispatch(
     about: dict[str, Any] = {
         "experts": shape["experts"],
         "expert_width": shape["expert_width"] if expert_width is None else expert_width,
-        "routing": f"replayed from {run.config['model']}"
-        if run
-        else f"skewed ({skew:g})"
-        if skew
-        else "uniform",
+        "routing": f"replayed from {run.config['model']}" if run else f"skewed ({skew:g})" if skew else "uniform",
         "backward": backward,
         "capacity_factor": capacity_factor,
     }
@@ -145,9 +128,7 @@ def sweep_dispatch(
         if run:
             choices = replayed_routing(run, point["ranks"], point["tokens"])
         else:
-            choices = drawn_routing(
-                (rounds, point["ranks"], point["tokens"]), about["experts"], point["top_k"], skew
-            )
+            choices = drawn_routing((rounds, point["ranks"], point["tokens"]), about["experts"], point["top_k"], skew)
         rows += _measure(point | {"tokens": choices.shape[2]}, each, choices, rounds, about, stop)
     return Sweep("dispatch", pd.DataFrame(rows), about)
 
@@ -197,8 +178,7 @@ def _measure(
             "dispatch": name,
             "bytes_sent": share * sum(call["bytes_sent"] for call in calls if call["purpose"] != "routing"),
             "formula_bytes": 4 * even * (1 + about["backward"]),
-            "routing_bytes": share
-            * sum(call["bytes_sent"] for call in calls if call["purpose"] == "routing"),
+            "routing_bytes": share * sum(call["bytes_sent"] for call in calls if call["purpose"] == "routing"),
             **{
                 key: share * sum(event[key] for events, _ in own for event in events.values())
                 for key in ("dropped", "padding")

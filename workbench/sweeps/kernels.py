@@ -35,9 +35,7 @@ def sweep_kernels(
     import pandas as pd
 
     config, toggles = config or Config(), {module: toggle for toggle, module in KERNELS.items()}
-    names = [
-        KERNELS.get(name, name) for name in listed("kernels", toggles.keys() if kernels is None else kernels)
-    ]
+    names = [KERNELS.get(name, name) for name in listed("kernels", toggles.keys() if kernels is None else kernels)]
     for field, asked, known in (("kernels", names, toggles), ("widths", listed("widths", widths), SHAPES)):
         for name in asked:
             if name not in known:
@@ -53,14 +51,9 @@ def sweep_kernels(
             if say:
                 say(f"{name} at {width}")
             values = {"kernel": name, "shape": SHAPES[width], "tokens": sizes, "rounds": rounds}
-            for events in events_of(
-                resolved, order("training.kernel_timing:compare", resolved, values), stop
-            ):
+            for events in events_of(resolved, order("training.kernel_timing:compare", resolved, values), stop):
                 row = {"kernel": name, "widths": width, **events[0].values}
                 work, seconds = row.pop("work"), row["fused_seconds"]
                 limit = about["bytes_per_second" if row["bound"] == "memory" else "flops"]
-                rows.append(
-                    row
-                    | {"speedup": row["plain_seconds"] / seconds, "share_of_limit": work / seconds / limit}
-                )
+                rows.append(row | {"speedup": row["plain_seconds"] / seconds, "share_of_limit": work / seconds / limit})
     return Sweep("kernels", pd.DataFrame(rows), about)

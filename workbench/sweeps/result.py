@@ -44,9 +44,7 @@ def listed(name: str, values: Any) -> list[Any]:
 
 def counts(name: str, values: Any, least: int = 1) -> list[int]:
     found = listed(name, values)
-    if not all(
-        hasattr(value, "__index__") and not isinstance(value, bool) and value >= least for value in found
-    ):
+    if not all(hasattr(value, "__index__") and not isinstance(value, bool) and value >= least for value in found):
         raise refuse(name, values, f"takes whole numbers from {least} up")
     return list(dict.fromkeys(map(int, found)))
 

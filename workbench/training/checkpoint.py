@@ -49,9 +49,7 @@ def _write_own(trainer: Trainer, path: Path) -> None:
     for bucket in (bucket for bucket in trainer.optimizer.buckets if bucket.speaks):
         state = {kind: on_host(flat) for kind, flat in _state(bucket).items()}
         if trainer.config.ref_model_update_steps:
-            flat = paddle.concat(
-                [references[weight].value.flatten().astype("float32") for weight in bucket.weights]
-            )
+            flat = paddle.concat([references[weight].value.flatten().astype("float32") for weight in bucket.weights])
             state["reference"] = on_host(flat)[bucket.own]
         for piece, first, span in bucket.fragments(bucket.own):
             for kind, values in state.items():
@@ -73,6 +71,7 @@ def _finish(task: Task, draft: Path, step: int) -> None:
         origin=task.job["origin"],
         config=task.config.model_dump(mode="json"),
         model_config_json=task.job["model_config"],
+        template_time=task.job["template_time"],
         written=time.time(),
         files={path.name: checkpoints.file_hash(path) for path in sorted(draft.glob("rank-*.safetensors"))},
     ).model_dump(mode="json")
@@ -98,9 +97,7 @@ def save(task: Task, trainer: Trainer, step: int) -> None:
             _finish(task, draft, step)
     except (OSError, safetensors.SafetensorError) as error:
         shutil.rmtree(draft, ignore_errors=True)
-        raise InputError(
-            f"could not write the checkpoint of step {step} in {draft.parent}: {error}"
-        ) from error
+        raise InputError(f"could not write the checkpoint of step {step} in {draft.parent}: {error}") from error
     task.comm.agree()
 
 
@@ -122,7 +119,5 @@ def restore(task: Task, trainer: Trainer) -> int:
         bucket.publish()
     if task.config.ref_model_update_steps:
         for weight in weights_of(trainer.reference):
-            load_frozen(
-                weight, lambda piece: found.read("reference", piece, 0, piece.size), task.config.dtype
-            )
+            load_frozen(weight, lambda piece: found.read("reference", piece, 0, piece.size), task.config.dtype)
     return found.manifest.step

@@ -40,7 +40,7 @@ def summarise(parts: Iterable[tuple[Piece, int, Array]], exact: bool) -> Fingerp
     found: Fingerprint = {}
     for piece, first, values in parts:
         if exact:
-            found[piece.name] = np.zeros(piece.shape)
+            found[piece.name] = np.zeros(piece.shape, np.float32)
             found[piece.name].ravel()[whole_index(piece, first, len(values))] = values
         else:
             cells, stride = np.zeros(2 * CELLS), math.prod(piece.shape[1:])

@@ -25,9 +25,7 @@ class Case:
 
 def _normal(*shape: int, scale: float = 1.0, seed: int = 0) -> Tensor:
     """Repeats a block of odd length: drawing a billion numbers would take longer than the benchmark."""
-    block = np.random.default_rng([seed, *shape]).standard_normal(
-        min(math.prod(shape), 1_000_003), np.float32
-    )
+    block = np.random.default_rng([seed, *shape]).standard_normal(min(math.prod(shape), 1_000_003), np.float32)
     return paddle.to_tensor(np.resize(block * np.float32(scale), shape), stop_gradient=False)
 
 
@@ -37,10 +35,7 @@ def rms_norm(tokens: int, hidden: int, **_: int) -> Case:
 
 
 def rope(tokens: int, hidden: int, heads: int, **_: int) -> Case:
-    x, angles = (
-        _normal(tokens, heads, hidden // heads),
-        _normal(tokens, hidden // heads // 2).detach().tile([1, 2]),
-    )
+    x, angles = (_normal(tokens, heads, hidden // heads), _normal(tokens, hidden // heads // 2).detach().tile([1, 2]))
     cos, sin = angles.cos(), angles.sin()
     return Case([x], lambda f: f(x, cos, sin), "memory", 4 * 4 * tokens * hidden)
 
@@ -51,11 +46,7 @@ def swiglu(tokens: int, mlp: int, **_: int) -> Case:
 
 
 def dropout_add(tokens: int, hidden: int, **_: int) -> Case:
-    x, residual, keys = (
-        _normal(tokens, hidden),
-        _normal(tokens, hidden, seed=1),
-        np.arange(tokens, dtype=np.uint32),
-    )
+    x, residual, keys = (_normal(tokens, hidden), _normal(tokens, hidden, seed=1), np.arange(tokens, dtype=np.uint32))
     return Case([x, residual], lambda f: f(x, residual, 1.0, 0.1, keys), "memory", 5 * 4 * tokens * hidden)
 
 
@@ -74,13 +65,7 @@ def moe_permute(tokens: int, hidden: int, **_: int) -> Case:
 def adamw(tokens: int, hidden: int, **_: int) -> Case:
     """On 8 x tokens x hidden parameters. Each step clears the gradient, so the timed ones see zeros."""
     size = 8 * tokens * hidden
-    slot = Slot(
-        _normal(size).detach(),
-        _normal(size, seed=1).detach(),
-        paddle.zeros([size]),
-        paddle.zeros([size]),
-        0.1,
-    )
+    slot = Slot(_normal(size).detach(), _normal(size, seed=1).detach(), paddle.zeros([size]), paddle.zeros([size]), 0.1)
 
     def call(f: Kernel) -> Tensor:
         f([slot], 1, 1e-3, 1.0, lambda squares: math.sqrt(sum(squares)))
@@ -101,9 +86,7 @@ def attention(tokens: int, hidden: int, heads: int, kv_heads: int, **_: int) -> 
         fork, middle, end = (start + min(256, tokens - start) * quarters // 4 for quarters in (2, 3, 4))
         spans += [(start, fork, 0, 0), (fork, middle, start, fork), (middle, end, start, fork)]
     width, segments = hidden // heads, Segments(np.array(spans))
-    q, k, v = (
-        _normal(tokens, count, width, seed=seed) for seed, count in enumerate((heads, kv_heads, kv_heads))
-    )
+    q, k, v = (_normal(tokens, count, width, seed=seed) for seed, count in enumerate((heads, kv_heads, kv_heads)))
     seen = sum((end - start) * ((end - start + 1) / 2 + hi - lo) for start, end, lo, hi in spans)
     return Case([q, k, v], lambda f: f(q, k, v, segments, width**-0.5), "compute", 12 * seen * hidden)
 
@@ -113,8 +96,5 @@ def head(tokens: int, hidden: int, vocab: int, **_: int) -> Case:
     x, weight, rows = _normal(tokens, hidden), _normal(vocab, hidden, scale=0.02), np.arange(0, tokens, 2)
     labels = np.random.default_rng(0).integers(vocab, size=len(rows))
     return Case(
-        [x, weight],
-        lambda f: f(x, weight, rows, labels, 1.0)[:, :2],
-        "compute",
-        6 * len(rows) * hidden * vocab,
+        [x, weight], lambda f: f(x, weight, rows, labels, 1.0)[:, :2], "compute", 6 * len(rows) * hidden * vocab
     )

@@ -65,9 +65,7 @@ def both_ways(case: Case, kernel: Kernel) -> Callable[[], list[Tensor]]:
 
 def _largest_error(got: list[Tensor], want: list[Tensor]) -> float:
     """Over the value and each gradient, relative to that tensor's largest element."""
-    return max(
-        float(np.abs(view(a) - view(b)).max() / np.abs(view(b)).max()) for a, b in zip(got, want, strict=True)
-    )
+    return max(float(np.abs(view(a) - view(b)).max() / np.abs(view(b)).max()) for a, b in zip(got, want, strict=True))
 
 
 def _extra_memory(function: Callable[[], Any]) -> int:
@@ -89,9 +87,7 @@ def compare(task: Task) -> None:
         error = _largest_error(calls["fused"](), calls["plain"]())
         memory: dict[str, Any] = {f"{version}_bytes": _extra_memory(call) for version, call in calls.items()}
         calls["plain"]()  # faults the memory back in
-        rounds = [
-            {version: seconds(call) for version, call in calls.items()} for _ in range(task.job["rounds"])
-        ]
+        rounds = [{version: seconds(call) for version, call in calls.items()} for _ in range(task.job["rounds"])]
         times: dict[str, Any] = {
             f"{version}_seconds": statistics.median(entry[version] for entry in rounds) for version in calls
         }

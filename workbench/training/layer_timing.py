@@ -19,16 +19,12 @@ from workbench.training.tasks import Task
 
 def run(task: Task) -> None:
     comm, backward, choices = task.comm, task.job["backward"], task.job.arrays["experts"][:, task.comm.rank]
-    layer = ExpertParallel(
-        Moe(ops.select(task.config), "layer", task.model), comm["expert"], task.config, print
-    )
+    layer = ExpertParallel(Moe(ops.select(task.config), "layer", task.model), comm["expert"], task.config, print)
     for bucket in make_buckets(weights_of(layer.inner.experts), comm, False, "float32"):
         bucket.load(task.reader())
     configs = [Config(**values) for values in task.job["configs"]]
     draw = np.random.default_rng(comm.rank)
-    hidden, weights = (
-        draw.random((choices.shape[1], n), np.float32) for n in (task.model.hidden, task.model.top_k)
-    )
+    hidden, weights = (draw.random((choices.shape[1], n), np.float32) for n in (task.model.hidden, task.model.top_k))
 
     def once(c: Config, experts: Any) -> dict[str, Any]:
         layer.config, layer.dispatcher = c, registry.DISPATCHERS[c.dispatch].load()

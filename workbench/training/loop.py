@@ -38,8 +38,7 @@ class _Loop:
     def score(self, indices: Array, *, reference: bool) -> Array:
         """[2, tokens], on every rank."""
         steps = (
-            self.trainer.lay_out([self.schedule.examples[i] for i in chunk])
-            for chunk in self.schedule.chunks(indices)
+            self.trainer.lay_out([self.schedule.examples[i] for i in chunk]) for chunk in self.schedule.chunks(indices)
         )
         return np.concatenate(
             [self.trainer.gather(self.trainer.score(s, "other", reference=reference)) for s in steps], axis=1
@@ -54,6 +53,8 @@ class _Loop:
         return None if self.cached is None else self.cached[self.responses.tokens(indices)]
 
     def fingerprint(self, name: str, *, gradients: bool) -> None:
+        if self.task.job["exact"] and not gradients:  # whole tensors are large, and only gradients are asked for
+            return
         found = fingerprint.of_buckets(
             self.trainer.optimizer.buckets, gradients=gradients, exact=self.task.job["exact"]
         )

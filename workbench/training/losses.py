@@ -91,9 +91,7 @@ def robust(s: Scores) -> Tensor:
 
 def exo_pair(s: Scores) -> Tensor:
     x, flip = s.beta * s.margin, s.config.label_smoothing
-    return logistic(x) * (log_sigmoid(x) - math.log(1 - flip)) + logistic(-x) * (
-        log_sigmoid(-x) - math.log(flip)
-    )
+    return logistic(x) * (log_sigmoid(x) - math.log(1 - flip)) + logistic(-x) * (log_sigmoid(-x) - math.log(flip))
 
 
 def udpo(s: Scores) -> Tensor:
@@ -134,16 +132,12 @@ def dpop(s: Scores) -> Tensor:
 
 
 def simpo(s: Scores) -> Tensor:
-    return s.smoothed(
-        s.beta * (s.chosen / s.chosen_tokens - s.rejected / s.rejected_tokens) - s.config.simpo_gamma
-    )
+    return s.smoothed(s.beta * (s.chosen / s.chosen_tokens - s.rejected / s.rejected_tokens) - s.config.simpo_gamma)
 
 
 def odds_ratio(s: Scores) -> Tensor:
     def log_odds(log_p: Tensor) -> Tensor:
-        return log_p - paddle.log(
-            -paddle.expm1(log_p.clip(max=-1e-7))
-        )  # float32 cannot tell p from 1 beyond this
+        return log_p - paddle.log(-paddle.expm1(log_p.clip(max=-1e-7)))  # float32 cannot tell p from 1 beyond this
 
     return -log_sigmoid(log_odds(s.chosen / s.chosen_tokens) - log_odds(s.rejected / s.rejected_tokens))
 
@@ -153,9 +147,7 @@ def sft(s: Scores) -> Tensor:
 
 
 def aot(s: Scores) -> Tensor:
-    return s.smoothed(
-        s.beta * (_sorted(s.chosen - s.rejected) - _sorted(s.reference_chosen - s.reference_rejected))
-    )
+    return s.smoothed(s.beta * (_sorted(s.chosen - s.rejected) - _sorted(s.reference_chosen - s.reference_rejected)))
 
 
 def aot_unpaired(s: Scores) -> Tensor:

@@ -40,9 +40,7 @@ class Objective:
         sizes = lengths.ravel()
         response = np.repeat(np.arange(len(sizes)), sizes)
         place = np.arange(len(response)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        damping = np.where(
-            place < lengths.min(axis=1)[response // 2], 1.0, 1.0 if c.ld_alpha is None else c.ld_alpha
-        )
+        damping = np.where(place < lengths.min(axis=1)[response // 2], 1.0, 1.0 if c.ld_alpha is None else c.ld_alpha)
 
         def sums(values: Tensor) -> list[Tensor]:
             zeros = paddle.zeros([len(sizes)], "float64")
@@ -53,16 +51,12 @@ class Objective:
         reference_chosen, reference_rejected = sums(paddle.to_tensor(reference * damping))
         chosen_tokens, rejected_tokens = paddle.to_tensor(lengths.astype(np.float64)).unbind(1)
         nll = sums(policy)[0] * -(len(step.lengths) / step.lengths[:, 0].sum())
-        scores = Scores(
-            chosen, rejected, reference_chosen, reference_rejected, chosen_tokens, rejected_tokens, nll, c
-        )
+        scores = Scores(chosen, rejected, reference_chosen, reference_rejected, chosen_tokens, rejected_tokens, nll, c)
 
         total = nll * (c.sft_loss_ratio or 0.0)
         for function, weight in self.terms:
             term = function(scores)
             if not isinstance(term, Tensor) or term.shape != [len(pairs)]:
-                raise ValueError(
-                    f"the loss {function.__name__} must return a tensor with one value for each pair"
-                )
+                raise ValueError(f"the loss {function.__name__} must return a tensor with one value for each pair")
             total = total + term.astype("float64") * (weight * c.pref_loss_ratio)
         return total.sum() / len(step.lengths)

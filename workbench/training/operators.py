@@ -42,9 +42,7 @@ class OperatorClock:
 
     def _timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
-            before = (
-                self.marks[-1][1] if self.marks[-1][1][1] == "forward" else OTHER
-            )  # a permute calls the experts
+            before = self.marks[-1][1] if self.marks[-1][1][1] == "forward" else OTHER  # a permute calls the experts
             if not getattr(arguments[0], "timed", False):
                 self._watch(arguments[0], OTHER)
             if name == "moe_permute":

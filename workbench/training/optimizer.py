@@ -55,13 +55,7 @@ class Optimizer:
             return math.sqrt(float(total))
 
         slots = [
-            Slot(
-                b.values[b.own],
-                b.gradients[b.own],
-                b.moments[0],
-                b.moments[1],
-                self.config.weight_decay * b.decays,
-            )
+            Slot(b.values[b.own], b.gradients[b.own], b.moments[0], b.moments[1], self.config.weight_decay * b.decays)
             for b in self.buckets
         ]
         norm = self.ops.adamw(slots, step, rate, self.config.max_grad_norm, global_norm)

@@ -47,9 +47,7 @@ class Fragment(NamedTuple):
 class Bucket:
     """Weights that are reduced over the same ranks at the same time. Each weight is a view into it."""
 
-    def __init__(
-        self, weights: list[Weight], layer: int, comm: Communicator, sharded: bool, dtype: str
-    ) -> None:
+    def __init__(self, weights: list[Weight], layer: int, comm: Communicator, sharded: bool, dtype: str) -> None:
         first = weights[0]
         self.weights, self.layer, self.group = weights, layer, comm[first.reduce_over]
         self.decays = len(first.shape) > 1
@@ -113,9 +111,7 @@ class Bucket:
         if not self.sharded:
             return Pending(self.values)
         self.gradients.zero_()
-        return self.group.all_gather(
-            self.values[self.own].clone(), Label(purpose, layer=self.layer), out=self.values
-        )
+        return self.group.all_gather(self.values[self.own].clone(), Label(purpose, layer=self.layer), out=self.values)
 
 
 def make_buckets(weights: list[Weight], comm: Communicator, sharded: bool, dtype: str) -> list[Bucket]:
@@ -131,8 +127,4 @@ def make_buckets(weights: list[Weight], comm: Communicator, sharded: bool, dtype
 def whole_index(piece: Piece, first: int, count: int) -> Array:
     """Where a fragment's elements lie in the flattened whole tensor."""
     row, column = np.divmod(np.arange(first, first + count), len(piece.columns))
-    return (
-        (row + piece.rows.start) * (piece.shape[1] if len(piece.shape) > 1 else 1)
-        + column
-        + piece.columns.start
-    )
+    return (row + piece.rows.start) * (piece.shape[1] if len(piece.shape) > 1 else 1) + column + piece.columns.start

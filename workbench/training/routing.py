@@ -38,15 +38,11 @@ class RouterWatch:
         if tape.pass_name != "forward":
             return
         real = routed.batch.tokens.pair >= 0
-        self.counts.update(
-            copies=int(real.sum()) * self.model.top_k, dropped=routed.dropped, padding=routed.padding
-        )
+        self.counts.update(copies=int(real.sum()) * self.model.top_k, dropped=routed.dropped, padding=routed.padding)
 
         def note(table: str, tokens: Array) -> None:
             layer = np.full(len(real), tape.layer)
-            self.rows[table].append(
-                np.column_stack([layer, routed.batch.tokens.identity, routed.experts])[tokens]
-            )
+            self.rows[table].append(np.column_stack([layer, routed.batch.tokens.identity, routed.experts])[tokens])
 
         if self.config.record_routing:
             note("routing", real)
@@ -63,12 +59,7 @@ class RouterWatch:
         np.add.at(load, (pair[counted, None], routed.experts[counted]), 1)
         load = self.tensor.all_reduce(paddle.to_tensor(load), tape.label("routing")).wait().numpy()
         copies = np.maximum(load.sum(axis=1, keepdims=True), 1)
-        scale = (
-            self.config.router_aux_loss_coef
-            * model.experts
-            * model.top_k
-            / (len(model.moe_layers) * self.pairs)
-        )
+        scale = self.config.router_aux_loss_coef * model.experts * model.top_k / (len(model.moe_layers) * self.pairs)
         slopes = (load / copies**2)[pair] * counted[:, None] * scale
         loss = (routed.probabilities * paddle.to_tensor(slopes.astype(np.float32))).sum()
         tape.add_loss(loss)

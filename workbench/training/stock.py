@@ -42,9 +42,7 @@ gc.freeze()  # as the worker does for Paddle's objects
 
 def build_model(layout: Layout, read: Reader, positions: int) -> Any:
     kind = getattr(paddlenlp.transformers, CLASSES[layout.model.family])
-    config = kind.config_class(
-        **config_json(layout.model), max_position_embeddings=positions, use_cache=False
-    )
+    config = kind.config_class(**config_json(layout.model), max_position_embeddings=positions, use_cache=False)
     # LlamaConfig's constructor takes these two, and then resets them.
     config.fuse_attention_qkv, config.fuse_attention_ffn = layout.joined_qkv, layout.joined_ffn
     with no_init_weights():
@@ -168,9 +166,7 @@ class _Watch(TrainerCallback):
         self.end_phase("optimizer")
         targets, phases = self.batch.targets, self.phases
         scores = {"reference": np.zeros(len(targets), np.float32)}
-        scores |= {
-            name: -nll.numpy().ravel()[targets] for name, nll in zip(self.passes, self.nll, strict=True)
-        }
+        scores |= {name: -nll.numpy().ravel()[targets] for name, nll in zip(self.passes, self.nll, strict=True)}
         self.task.emit(
             "step", scores,
             step=self.number, windows=[(phases[0][1], phases[-2][2]), phases[-1][1:]], phases=phases,

@@ -1,6 +1,7 @@
 """The jobs that a rank can be given, and the setting that each one runs in."""
 
 import dataclasses
+import gc
 import importlib
 import threading
 import time
@@ -52,9 +53,7 @@ class Task:
         def read(piece: Piece) -> Array:
             self.comm.pulse.beats += 1
             return (
-                files.read(piece)
-                if files and "lora_" not in piece.name
-                else draw(piece, self.model, self.config.seed)
+                files.read(piece) if files and "lora_" not in piece.name else draw(piece, self.model, self.config.seed)
             )
 
         return read
@@ -85,9 +84,7 @@ class Worker:
         self, backend: str | None, device: str, send: Callable[[Message], None], stop: threading.Event
     ) -> None:
         if device == "gpu" and not paddle.is_compiled_with_cuda():
-            raise refuse(
-                "device", device, "this Paddle has no CUDA; replace paddlepaddle with paddlepaddle-gpu"
-            )
+            raise refuse("device", device, "this Paddle has no CUDA; replace paddlepaddle with paddlepaddle-gpu")
         paddle.set_device(device)  # takes the GPU named in FLAGS_selected_gpus
         self.engine, self.send, self.stop, self.pulse = _engine(backend, device), send, stop, Pulse()
         self.on_gpu = device == "gpu"
@@ -102,6 +99,7 @@ class Worker:
         function(self._task(job))
         peak = paddle.device.cuda.max_memory_allocated() if self.on_gpu else process.peak_memory()
         process.release_memory()
+        gc.freeze()  # what outlives a job is libraries and compiled kernels, which no later step need walk
         if self.on_gpu:
             paddle.device.cuda.empty_cache()
         return Message("done", {"peak_memory": peak})

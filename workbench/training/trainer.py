@@ -42,17 +42,13 @@ class Step:
 
 
 class Trainer:
-    def __init__(
-        self, c: Config, model: Architecture, comm: Communicator, read: Reader, trains: bool = True
-    ) -> None:
+    def __init__(self, c: Config, model: Architecture, comm: Communicator, read: Reader, trains: bool = True) -> None:
         self.config, self.comm, self.ops = c, comm, ops.select(c)
         self.objective, self.routers = Objective(c), RouterWatch(c, model, comm)
         self.pipe = Pipe(comm, c, model.hidden)
         self.phases: list[tuple[str, float, float]] = []
         self.adapters = (
-            Adapters(c.lora_rank, (c.lora_alpha or 0) / c.lora_rank, c.lora_target_modules)
-            if c.lora
-            else None
+            Adapters(c.lora_rank, (c.lora_alpha or 0) / c.lora_rank, c.lora_target_modules) if c.lora else None
         )
 
         def build() -> Decoder:
@@ -123,10 +119,7 @@ class Trainer:
             label, lse, peak = head.numpy().T
             scores[:, step.responses.tokens(batch.pairs)] = label - lse, label >= peak
 
-        with (
-            paddle.no_grad(),
-            self.adapters.off() if reference and self.adapters else contextlib.nullcontext(),
-        ):
+        with paddle.no_grad(), self.adapters.off() if reference and self.adapters else contextlib.nullcontext():
             for halves in step.batches:
                 self._forward(self.reference if reference else self.policy, halves, pass_name, keep)
         return scores
@@ -134,12 +127,7 @@ class Trainer:
     def gather(self, own: Array) -> Array:
         """Per-token values of all the step's pairs, on every rank."""
         self.pipe.flush()
-        return (
-            self.comm["world"]
-            .all_reduce(paddle.to_tensor(own * self.reports), Label("metrics"))
-            .wait()
-            .numpy()
-        )
+        return self.comm["world"].all_reduce(paddle.to_tensor(own * self.reports), Label("metrics")).wait().numpy()
 
     def backpropagate(self, step: Step, number: int, cached_reference: Array | None) -> None:
         """Leaves the whole step's gradient in the buckets."""
@@ -178,9 +166,7 @@ class Trainer:
         policy, own = label - lse, step.responses.tokens(batch.pairs)
         if self.objective.coupled:
             everyone = range(len(step.examples))
-            whole = paddle.index_add(
-                paddle.to_tensor(step.policy), paddle.to_tensor(own), 0, policy - policy.detach()
-            )
+            whole = paddle.index_add(paddle.to_tensor(step.policy), paddle.to_tensor(own), 0, policy - policy.detach())
             loss = self.objective.loss(step.responses, everyone, whole, step.reference)
             step.loss += float(loss) * len(batch.pairs) / len(everyone)
         else:

@@ -17,7 +17,7 @@ from workbench.runner import pool as pools
 from workbench.runner.experiment import Experiment
 from workbench.runner.plan import Design
 from workbench.studies import DEFAULT, STUDIES
-from workbench.ui import shell
+from workbench.ui import background, markup, shell
 from workbench.ui.controls import Controls
 from workbench.ui.form import Values
 from workbench.ui.progress import progress_html
@@ -64,7 +64,7 @@ class Workbench(shell.Frame):
         )
         as_python = shell.button("Copy as Python", "The call that runs these settings", self._toggle_code)
         extras = [self._fresh, shell.styled(widgets.Box(), "grow"), as_python]
-        self._bar = shell.RunBar(self._work, extras, self._halt)
+        self._bar = background.RunBar(self._work, extras, self._halt)
         self._bar.children += (self._code,)
         heading = shell.row(shell.styled(self._heading, "grow"), self._recipe)
         super().__init__(heading, self.controls, self._bar, self.results)
@@ -115,7 +115,7 @@ class Workbench(shell.Frame):
         self._loaded = self.controls._form.values, self.design
         self._recipe.value = key
         question = STUDIES[key].question if key else _OWN_QUESTION
-        self._heading.value = f"<h3>DPO workbench</h3>{shell.soft(question)}"
+        self._heading.value = f"<h3>DPO workbench</h3>{markup.soft(question)}"
 
     def _picked(self, change: Any) -> None:
         if study := STUDIES.get(change.new):
@@ -131,11 +131,11 @@ class Workbench(shell.Frame):
             self._name("")
 
     def _toggle_code(self) -> None:
-        self._code.value = "" if self._code.value else shell.attempt(self._python)
+        self._code.value = "" if self._code.value else markup.attempt(self._python)
 
     def _python(self) -> str:
         draft = self.controls._form.draft()
-        return _COPY + shell.code_html(python_for(draft.base.given(), draft.axes, draft.design))
+        return _COPY + markup.code_html(python_for(draft.base.given(), draft.axes, draft.design))
 
     def _halt(self) -> None:
         if self._experiment:
@@ -159,10 +159,7 @@ class Workbench(shell.Frame):
 
         def listen(experiment: Experiment, changed: bool) -> None:
             if time.monotonic() - self._reported > _PROGRESS_SECONDS or experiment.progress.done == 1:
-                self._reported, self._bar.status.value = (
-                    time.monotonic(),
-                    progress_html(experiment, draft.axes),
-                )
+                self._reported, self._bar.status.value = (time.monotonic(), progress_html(experiment, draft.axes))
             if changed:
                 if study := experiment.study:
                     self.history = [*earlier, study]
@@ -170,9 +167,7 @@ class Workbench(shell.Frame):
                 if experiment.progress.stage != "finished":
                     self._draw_between_jobs(stop)
 
-        self._experiment = experiment = Experiment(
-            draft.plan, fresh=fresh or self._fresh.value, listener=listen
-        )
+        self._experiment = experiment = Experiment(draft.plan, fresh=fresh or self._fresh.value, listener=listen)
         if stop.is_set():  # pressed while the plan was being made
             experiment.stop()
         try:

@@ -13,9 +13,9 @@ from workbench.parallel.grid import Grid
 from workbench.plots import rank_grid
 from workbench.registry import LOSSES
 from workbench.rules import cores
-from workbench.runner.plan import DESIGNS, Design
+from workbench.runner.plan import DESIGNS, Design, join_axes
 from workbench.settings import GROUPS
-from workbench.ui import shell
+from workbench.ui import background, markup, shell
 from workbench.ui.data import summary_html
 from workbench.ui.fields import SETTINGS, Field, field_for, label_of, text_of
 from workbench.ui.form import Draft, Form, Values
@@ -39,16 +39,14 @@ class Controls(shell.Frame):
         groups = [groups] if isinstance(groups, str) else list(GROUPS if groups is None else groups)
         if unknown := [group for group in groups or [""] if group not in GROUPS]:
             raise InputError(f"there is no group {unknown[0]!r}. {suggest(unknown[0], GROUPS)}")
-        if twice := (vary or {}).keys() & axes.keys():
-            raise InputError(f"{min(twice)} is given as an axis twice")
-        self._form = Form(base, {**(vary or {}), **axes}, design)
+        self._form = Form(base, join_axes(vary, axes), design)
         self._draft: Draft | None = None
         self._idle: dict[str, str] = {}
         self._culprit = ""
         self._fields: list[Field] = []
         self._folds: dict[str, tuple[list[str], Any]] = {}  # group -> its folded settings, and the button
-        self._planning = shell.Later(self._plan, delay=0.05)
-        self._drawing = shell.Later(self._draw, idle=True)
+        self._planning = background.Later(self._plan, delay=0.05)
+        self._drawing = background.Later(self._draw, idle=True)
 
         self._pages = groups + [_PREVIEW] * ("model" in groups)
         self._tabs = widgets.Tab([shell.stack() for _ in self._pages])
@@ -146,12 +144,9 @@ class Controls(shell.Frame):
             top, bottom = f"<b>{draft.plan.summary()}</b>", _cautions(draft, values)
         except Exception as error:
             # What holds a value may be the cause, so it must be within reach.
-            self._draft, self._idle = (
-                None,
-                {name: why for name, why in self._idle.items() if name not in values},
-            )
+            self._draft, self._idle = (None, {name: why for name, why in self._idle.items() if name not in values})
             self._culprit = str(error).partition("=")[0].partition(".")[0]
-            top, bottom = shell.error_html(error), ""
+            top, bottom = markup.error_html(error), ""
         used = {name: held for name, held in values.items() if name not in self._idle}
         varied = _listing("Varied", {name: held for name, held in used.items() if len(held) > 1})
         fixed = _listing("Fixed", {name: held for name, held in used.items() if len(held) == 1})
@@ -162,15 +157,13 @@ class Controls(shell.Frame):
     def _draw(self) -> None:
         draft, page = self._draft, self._pages[self._tabs.selected_index]
         grids = dict.fromkeys(run.grid for run in draft.plan.runs) if draft and page == "parallel" else {}
-        self._grids.value = "".join(shell.attempt(_grid_html, grid) for grid in list(grids)[:_MOST_GRIDS])
+        self._grids.value = "".join(markup.attempt(_grid_html, grid) for grid in list(grids)[:_MOST_GRIDS])
         if len(grids) > _MOST_GRIDS:
-            self._grids.value += shell.soft(f"And {len(grids) - _MOST_GRIDS} more layouts.")
+            self._grids.value += markup.soft(f"And {len(grids) - _MOST_GRIDS} more layouts.")
         if page == _PREVIEW:
-            self._preview.value = shell.soft(
-                "Reading…" if draft else "Nothing to show until a run is possible."
-            )
+            self._preview.value = markup.soft("Reading…" if draft else "Nothing to show until a run is possible.")
             if draft:
-                self._preview.value = shell.attempt(summary_html, draft.plan.runs[0].config)
+                self._preview.value = markup.attempt(summary_html, draft.plan.runs[0].config)
 
 
 def _group_of(name: str) -> str:
@@ -179,7 +172,7 @@ def _group_of(name: str) -> str:
 
 def _listing(title: str, values: Values) -> str:
     rows = "".join(
-        f"{shell.soft(label_of(name))}<div>{escape(', '.join(text_of(name, v)[:200] for v in held))}</div>"
+        f"{markup.soft(label_of(name))}<div>{escape(', '.join(text_of(name, v)[:200] for v in held))}</div>"
         for name, held in values.items()
     )
     return rows and f'<div><h4>{title}</h4><div class="bench-listing">{rows}</div></div>'
@@ -190,16 +183,16 @@ def _cautions(draft: Draft, values: Values) -> str:
     texts = [_GPU] * ("gpu" in values.get("device", []))
     texts += [f"{label_of(name)} is left out: {why}." for name, why in draft.idle.items() if name in values]
     texts += [notice for run in draft.plan.runs for notice in run.notices]
-    if (most := max(c.ranks // len(c.hosts or ".") * (c.threads or 1) for c in configs)) > cores():
+    if (most := max(c.ranks_per_host * (c.threads or 1) for c in configs)) > cores():
         texts.append(f"{most} threads on {cores()} cores: such times are time-sliced.")
     refused = [
         f"Impossible ({', '.join(f'{label_of(k)} {text_of(k, v)}' for k, v in changes.items())}). {reason}"
         for changes, reason in draft.plan.impossible
     ]
-    rest = f"<details><summary>{len(refused) - 2} more</summary>{shell.notes(refused[2:])}</details>"
-    return shell.notes(texts + refused[:2]) + rest * (len(refused) > 2)
+    rest = f"<details><summary>{len(refused) - 2} more</summary>{markup.notes(refused[2:])}</details>"
+    return markup.notes(texts + refused[:2]) + rest * (len(refused) > 2)
 
 
 @functools.lru_cache(maxsize=32)
 def _grid_html(grid: Grid) -> str:
-    return shell.figure_html(rank_grid(grid), f"The grid of {grid.ranks} ranks")
+    return markup.figure_html(rank_grid(grid), f"The grid of {grid.ranks} ranks")

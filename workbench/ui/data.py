@@ -12,7 +12,7 @@ from workbench.data.summary import summarise
 from workbench.data.tokens import load_tokenizer
 from workbench.errors import InputError
 from workbench.model.source import find_model
-from workbench.ui import shell
+from workbench.ui import background, markup, shell
 from workbench.ui.fields import field_for
 from workbench.ui.form import Form
 
@@ -25,7 +25,7 @@ class DataView(shell.Frame):
 
     def __init__(self, config: Config | None = None) -> None:
         self._form, self._summary = Form(config), widgets.HTML()
-        self._drawing = shell.Later(self._draw, idle=True)
+        self._drawing = background.Later(self._draw, idle=True)
         super().__init__(*(field_for(self._form, name) for name in _DECIDE), self._summary)
         self._form.listeners.append(self._drawing.request)
         self._drawing.request()
@@ -35,8 +35,8 @@ class DataView(shell.Frame):
         return self._form.draft().base
 
     def _draw(self) -> None:
-        self._summary.value = shell.soft("Reading…")
-        self._summary.value = shell.attempt(self._summaries)
+        self._summary.value = markup.soft("Reading…")
+        self._summary.value = markup.attempt(self._summaries)
 
     def _summaries(self) -> str:
         runs = self._form.draft().plan.runs
@@ -69,20 +69,17 @@ def summary_html(c: Config) -> str:
     skips = collections.defaultdict(list)
     for origin, reason in s.skipped:
         skips[reason].append(origin)
-    remarks = [
-        f"{len(at):,} skipped as {reason}, first at {', '.join(at[:5])}" for reason, at in skips.items()
-    ]
+    remarks = [f"{len(at):,} skipped as {reason}, first at {', '.join(at[:5])}" for reason, at in skips.items()]
     remarks += [f"Lengths and cuts are of a seeded sample of {s.measured:,} pairs."] * (s.measured < s.pairs)
     pairs = [
         "".join(
-            f'<span class="bench-soft">{part}</span><span>{escape(_clip(text))}</span>'
-            for part, text in shown.items()
+            f'<span class="bench-soft">{part}</span><span>{escape(_clip(text))}</span>' for part, text in shown.items()
         )
         for shown in s.preview
     ]
     return (
         "".join(f'<div class="bench-tiles">{"".join(tiles)}</div>' for tiles in (counts, lengths))
-        + shell.notes([*remarks, *s.notes])
+        + markup.notes([*remarks, *s.notes])
         + f"<h4>The first pairs of {escape(c.data)}; all figures are counted</h4>"
         + "".join(f'<div class="bench-pair">{pair}</div>' for pair in pairs)
     )
@@ -93,7 +90,7 @@ def _clip(text: str, most: int = 600) -> str:
 
 
 def _tile(title: str, figure: str, remark: str, picture: str = "") -> str:
-    return f'<div class="bench-card"><h4>{title}</h4><b>{figure}</b>{picture}{shell.soft(remark)}</div>'
+    return f'<div class="bench-card"><h4>{title}</h4><b>{figure}</b>{picture}{markup.soft(remark)}</div>'
 
 
 def _histogram(lengths: np.ndarray) -> str:
@@ -101,7 +98,6 @@ def _histogram(lengths: np.ndarray) -> str:
     width = -(-(int(np.ptp(lengths)) + 1) // _BINS)
     counts = np.bincount((lengths - lengths.min()) // width)
     bars = "".join(
-        f'<rect x="{at}" y="{counts.max() - count}" width=".85" height="{count}"/>'
-        for at, count in enumerate(counts)
+        f'<rect x="{at}" y="{counts.max() - count}" width=".85" height="{count}"/>' for at, count in enumerate(counts)
     )
     return f'<svg viewBox="0 0 {len(counts)} {counts.max()}" preserveAspectRatio="none">{bars}</svg>'

@@ -142,9 +142,7 @@ class Items(Entry):
 
     def __init__(self, form: Form, name: str) -> None:
         super().__init__(form, name)
-        self._text.placeholder = (
-            "prompt=question; chosen=better" if name == "columns" else "hidden_size=64, 128; …"
-        )
+        self._text.placeholder = "prompt=question; chosen=better" if name == "columns" else "hidden_size=64, 128; …"
 
     def _own(self) -> Values:
         return {name: held for name, held in self.form.values.items() if name.partition(".")[0] == self.name}

@@ -11,17 +11,17 @@ import ipywidgets as widgets
 from workbench import plots
 from workbench.config import Config
 from workbench.errors import InputError, suggest
-from workbench.forecasting.hardware import UNCHECKED, HardwareLike, load_hardware, profiles
+from workbench.forecasting.hardware import HardwareLike, load_hardware, profiles
 from workbench.forecasting.runs import forecast
 from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.search import best_layout
 from workbench.forecasting.shapes import SHAPES, architecture_of
 from workbench.forecasting.step import Step
 from workbench.forecasting.traffic import DISPATCHERS
-from workbench.results.phrases import amount
+from workbench.results.phrases import UNCHECKED, amount
 from workbench.results.run import PHASES, Run
 from workbench.results.study import Study
-from workbench.ui import shell
+from workbench.ui import background, markup, shell
 
 _START = Config(
     model="Qwen3-30B-A3B", dtype="bfloat16", ranks=64, expert_parallel_degree=8, pairs_per_step=512,
@@ -31,14 +31,7 @@ _SLIDERS = {  # the largest power of two on each
     "ranks": 12, "pairs_per_step": 15, "micro_batches": 8,
     "tensor_parallel_degree": 3, "pipeline_parallel_degree": 6, "expert_parallel_degree": 8,
 }  # fmt: skip
-_SWITCHES = (
-    "sequence_parallel",
-    "dual_batch_overlap",
-    "recompute",
-    "lora",
-    "precompute_reference",
-    "share_prompt",
-)
+_SWITCHES = ("sequence_parallel", "dual_batch_overlap", "recompute", "lora", "precompute_reference", "share_prompt")
 _LENGTHS = {"prompt": 512, "chosen": 256, "rejected": 256}
 _SEARCHED = (*list(_SLIDERS)[2:], *_SWITCHES[:3], "dispatch", "sharding")
 _LOOK: dict[str, Any] = {"style": {"description_width": "110px"}, "layout": {"width": "330px"}}
@@ -49,9 +42,7 @@ def _slider(label: str, values: Sequence[Any], value: Any) -> Any:
 
 
 def _menu(label: str, values: Sequence[Any], value: Any) -> Any:
-    return widgets.Dropdown(
-        options=list(dict.fromkeys([*values, value])), value=value, description=label, **_LOOK
-    )
+    return widgets.Dropdown(options=list(dict.fromkeys([*values, value])), value=value, description=label, **_LOOK)
 
 
 class Forecast(shell.Frame):
@@ -86,41 +77,27 @@ class Forecast(shell.Frame):
                 name: _slider(labels[name], [2**n for n in range(top + 1)], start[name])
                 for name, top in _SLIDERS.items()
             },
-            **{
-                name: _slider(f"{name.title()} tokens", [2**n for n in range(3, 16)], n)
-                for name, n in lengths.items()
-            },
+            **{name: _slider(f"{name.title()} tokens", [2**n for n in range(3, 16)], n) for name, n in lengths.items()},
             "routing": _slider("Routing skew", [1, 1.25, 1.5, 2, 3, 4, 6, 8], 1),
-            **{
-                name: widgets.Checkbox(start[name], description=labels[name], indent=False)
-                for name in _SWITCHES
-            },
+            **{name: widgets.Checkbox(start[name], description=labels[name], indent=False) for name in _SWITCHES},
         }
         if recorded:
             self._controls["recorded"] = widgets.Checkbox(True, description="Recorded routing", indent=False)
         self._summary, self._extra = widgets.HTML(), widgets.HTML()
         actions = {
-            "Best layout": (
-                "Searches the layouts for this many ranks, and moves the controls there",
-                self._search,
-            ),
+            "Best layout": ("Searches the layouts for this many ranks, and moves the controls there", self._search),
             "Crossover map": ("The winning dispatcher by ranks and top-k", lambda: self._figure("crossover")),
             "Scaling curve": ("This layout on more and fewer ranks", lambda: self._figure("scaling")),
         }
         buttons = [
-            shell.button(text, tip, functools.partial(self._answer, act))
-            for text, (tip, act) in actions.items()
+            shell.button(text, tip, functools.partial(self._answer, act)) for text, (tip, act) in actions.items()
         ]
-        heading = f"<h3>Forecast</h3>{shell.soft(f'Every figure here is modelled. {UNCHECKED}')}"
+        heading = f"<h3>Forecast</h3>{markup.soft(f'Every figure here is modelled. {UNCHECKED}')}"
         super().__init__(
-            widgets.HTML(heading),
-            shell.row(*self._controls.values()),
-            self._summary,
-            shell.row(*buttons),
-            self._extra,
+            widgets.HTML(heading), shell.row(*self._controls.values()), self._summary, shell.row(*buttons), self._extra
         )
         # A drag fires faster than any redraw, so moves that come meanwhile count as one.
-        self._drawing = shell.Later(self._draw)
+        self._drawing = background.Later(self._draw)
         for control in self._controls.values():
             control.observe(self._moved, "value")
         self._draw()
@@ -128,9 +105,7 @@ class Forecast(shell.Frame):
     @property
     def config(self) -> Config:
         """Without the settings that this model and layout would not read."""
-        values = {
-            name: control.value for name, control in self._controls.items() if name in Config.model_fields
-        }
+        values = {name: control.value for name, control in self._controls.items() if name in Config.model_fields}
         base = self._base if values["model"] == self._base.model else self._base.replace(model_overrides=None)
         experts = architecture_of(base.replace(model=values["model"])).experts
         stage = max(values["ranks"] // values["pipeline_parallel_degree"], 1)
@@ -138,9 +113,7 @@ class Forecast(shell.Frame):
         config = base.replace(**values | {"expert_parallel_degree": fitting[-1], "device": None})
         unread = Scenario(self._setting()["hardware"]).resolve(config).unused
         plain = [
-            name
-            for name in values
-            if name != "model" and getattr(config, name) == Config.model_fields[name].default
+            name for name in values if name != "model" and getattr(config, name) == Config.model_fields[name].default
         ]
         return config.replace(**dict.fromkeys([*unread, *plain]))
 
@@ -160,11 +133,7 @@ class Forecast(shell.Frame):
             for name, value in values.items():
                 if (control := self._controls.get(name)) is None:
                     raise InputError(f"there is no control {name!r}. {suggest(name, self._controls)}")
-                if (
-                    isinstance(control, widgets.SelectionSlider)
-                    and isinstance(value, int | float)
-                    and value >= 1
-                ):
+                if isinstance(control, widgets.SelectionSlider) and isinstance(value, int | float) and value >= 1:
                     control.options = sorted({*control.options, value})
                 if value not in getattr(control, "options", (False, True)):
                     raise InputError(f"{name}={value!r} is not among the control's values")
@@ -176,14 +145,11 @@ class Forecast(shell.Frame):
 
     def _setting(self) -> dict[str, Any]:
         values = {name: control.value for name, control in self._controls.items()}
+        drawn = "uniform" if values["routing"] == 1 else values["routing"]
         return {
             "hardware": self._profiles[values["hardware"]],
             "lengths": [values[name] for name in _LENGTHS] if "prompt" in values else None,
-            "routing": self._recorded
-            if values.get("recorded")
-            else "uniform"
-            if values["routing"] == 1
-            else values["routing"],
+            "routing": self._recorded if values.get("recorded") else drawn,
         }
 
     def _moved(self, _: Any) -> None:
@@ -192,26 +158,24 @@ class Forecast(shell.Frame):
             self._drawing.request()
 
     def _draw(self) -> None:
-        self._summary.value = shell.attempt(self._render)
+        self._summary.value = markup.attempt(self._render)
 
     def _render(self) -> str:
         scenario = Scenario(**self._setting())
         resolved = scenario.resolve(self.config)
         notes = [text for text in [*resolved.notices, *scenario.cautions(resolved)] if text != UNCHECKED]
-        return _summary_html(next(scenario.steps(resolved))) + shell.notes(notes)
+        return _summary_html(next(scenario.steps(resolved))) + markup.notes(notes)
 
     def _answer(self, render: Callable[[], str]) -> None:
-        self._extra.value = shell.soft("Working…")
-        self._extra.value = shell.attempt(render)
+        self._extra.value = markup.soft("Working…")
+        self._extra.value = markup.attempt(render)
 
     def _figure(self, name: str) -> str:
         figure = getattr(plots, name)(self.config, **self._setting())
-        return shell.figure_html(figure, figure.get_label())
+        return markup.figure_html(figure, figure.get_label())
 
     def _search(self) -> str:
-        values = {
-            name: self._controls[name].value for name in ("model", "dtype", "pairs_per_step", *_SWITCHES[3:])
-        }
+        values = {name: self._controls[name].value for name in ("model", "dtype", "pairs_per_step", *_SWITCHES[3:])}
         base = self._base.replace(**dict.fromkeys([*_SEARCHED, "ranks", "device", *values]))
         base = base.replace(**{name: value for name, value in values.items() if value != getattr(base, name)})
         base = base if base.model == self._base.model else base.replace(model_overrides=None)
@@ -222,18 +186,16 @@ class Forecast(shell.Frame):
 
 def _bar(title: str, parts: dict[str, float], kind: str, whole: float = 0) -> str:
     """In HTML, since a figure takes longer to draw than the forecast takes to make."""
-    from workbench.plots import _canvas as canvas  # which loads matplotlib
+    from workbench.plots import _palette as palette  # which loads matplotlib
 
-    colours = canvas.COLOURS | {"weights": canvas.BLUE, "activations": canvas.ORANGE, "runtime": canvas.GREY}
+    colours = palette.COLOURS | {"weights": palette.BLUE, "activations": palette.ORANGE, "runtime": palette.GREY}
     parts = {name: size for name, size in parts.items() if size > 0}
     whole = max(whole, sum(parts.values()))
     boxes = "".join(
-        f'<div style="width:{size / whole:.2%};background:{colours[name]}"></div>'
-        for name, size in parts.items()
+        f'<div style="width:{size / whole:.2%};background:{colours[name]}"></div>' for name, size in parts.items()
     )
     key = " &ensp; ".join(
-        f'<span style="color:{colours[name]}">■</span> {name} {amount(size, kind)}'
-        for name, size in parts.items()
+        f'<span style="color:{colours[name]}">■</span> {name} {amount(size, kind)}' for name, size in parts.items()
     )
     track = "display:flex;height:14px;background:var(--line)"
     heading = f'<h4 style="margin-top:10px">{escape(title)}</h4>'
@@ -247,9 +209,7 @@ def _summary_html(step: Step) -> str:
         "Step": amount(step.seconds, "seconds"),
         "Tokens a second": amount(step.walk.pairs.lengths.sum() / step.seconds, "count"),
         "Pipeline bubble": amount(step.bubble, "seconds") if step.bubble else "none",
-        "Hidden communication": amount(hidden, "seconds")
-        if (hidden := step.phases["hidden"].mean())
-        else "none",
+        "Hidden communication": amount(hidden, "seconds") if (hidden := step.phases["hidden"].mean()) else "none",
         f"Memory, of {amount(limit, 'bytes')}": f"{amount(peak.max(), 'bytes')}: {verdict}",
         "Data × tensor × pipeline; expert": f"{grid.data} × {grid.tensor} × {grid.pipeline}; {grid.expert}",
     }
@@ -258,9 +218,7 @@ def _summary_html(step: Step) -> str:
         max(math.fsum(side.values()) for side in sent),
         {k: v[peak.argmax()] for k, v in step.memory.items()},
     )
-    cells = "".join(
-        f'<div class="bench-card">{shell.soft(name)}<b>{value}</b></div>' for name, value in tiles.items()
-    )
+    cells = "".join(f'<div class="bench-card">{markup.soft(name)}<b>{value}</b></div>' for name, value in tiles.items())
     return (
         f'<div class="bench-tiles">{cells}</div>'
         + _bar("A step, by phase (modelled)", {name: step.phases[name].mean() for name in PHASES}, "seconds")

@@ -49,9 +49,7 @@ class Form:
         values: Values = {}
         for name, value in base.given().items():
             if name in MAPPINGS and name not in listed:
-                values |= {
-                    f"{name}.{key}": [item] for key, item in value.items() if f"{name}.{key}" not in listed
-                }
+                values |= {f"{name}.{key}": [item] for key, item in value.items() if f"{name}.{key}" not in listed}
             elif name not in listed:
                 values[name] = [value]
         self.values = values | {name: [_as_json(name, v) for v in axis] for name, axis in listed.items()}

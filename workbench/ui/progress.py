@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.results.labels import flatten, phrase
 from workbench.runner.experiment import Experiment
-from workbench.ui.shell import duration, soft
+from workbench.ui.markup import duration, soft
 
 _WIDTH, _HEIGHT, _MOST_POINTS = 220, 44, 100
 

@@ -13,7 +13,7 @@ from workbench.files import write_atomically
 from workbench.plots import PANELS
 from workbench.results.run import Run
 from workbench.results.study import Study
-from workbench.ui import shell
+from workbench.ui import background, markup, shell
 
 _FINDINGS, _PAIRS, _DETAILS = "Findings", "Pairs", "Details"
 _HEADLINE = ("step_time", "volume_by_purpose")
@@ -34,17 +34,13 @@ class Results(shell.Frame):
         self._wanted: list[Callable[[Study], tuple[Path, str]]] = []
         self._quiet = False  # the widgets are being set by this class, and not by the user
         self._cost = 0.0
-        self._drawing = shell.Later(self._draw, idle=True)
+        self._drawing = background.Later(self._draw, idle=True)
 
         self._baseline = widgets.Dropdown(description="Baseline")
         self._run = shell.styled(widgets.Dropdown(description="Close-up of"), "hidden")
         self._shown = shell.styled(shell.row(), "hidden")
         self._choose = shell.button("Choose runs", "Choose which runs to show", self._unfold)
-        self._tabs, self._body, self._saved = (
-            widgets.Tab(),
-            shell.styled(widgets.HTML(), "page"),
-            widgets.HTML(),
-        )
+        self._tabs, self._body, self._saved = (widgets.Tab(), shell.styled(widgets.HTML(), "page"), widgets.HTML())
         bar = shell.row(
             self._baseline, self._choose, shell.styled(widgets.Box(), "grow"),
             shell.button("Export HTML", "One offline file with every panel", lambda: self._export(_report)),
@@ -86,9 +82,7 @@ class Results(shell.Frame):
         shown = [pair for pair in named if pair[1] not in self._hidden] or named
         finished = {run.id for run in self.study if run.status == "ok"}
         self._quiet = True
-        _refill(
-            self._baseline, [("First of each kind", ""), *(pair for pair in shown if pair[1] in finished)]
-        )
+        _refill(self._baseline, [("First of each kind", ""), *(pair for pair in shown if pair[1] in finished)])
         _refill(self._run, shown)
         if self._choosing:
             self._shown.children = [self._chip(*pair, pair in shown) for pair in named]
@@ -114,7 +108,7 @@ class Results(shell.Frame):
 
     def _turned(self, _: Any) -> None:
         if not self._quiet:
-            self._present(shell.soft(_WAITING))
+            self._present(markup.soft(_WAITING))
             self._drawing.request()
 
     def _in_view(self) -> tuple[str, str]:
@@ -134,13 +128,13 @@ class Results(shell.Frame):
             self._lay_out(view)
             page, run = key = self._in_view()
             if key not in drawn:
-                drawn[key] = "".join(shell.attempt(_render, name, view, run) for name in self._pages[page])
+                drawn[key] = "".join(markup.attempt(_render, name, view, run) for name in self._pages[page])
             self._present(self._body.value)
         except Exception as error:
-            self._body.value = shell.error_html(error)
+            self._body.value = markup.error_html(error)
         self._cost = time.monotonic() - began
         while self._wanted:
-            self._saved.value = shell.attempt(_saved_html, self._wanted.pop(0), view)
+            self._saved.value = markup.attempt(_saved_html, self._wanted.pop(0), view)
 
     def _lay_out(self, view: Study) -> None:
         headline = [name for name in _HEADLINE if not self._only and PANELS[name].applies(view)]
@@ -150,11 +144,7 @@ class Results(shell.Frame):
                 pages.setdefault(panel.section, []).append(name)
         pages |= {_PAIRS: ["pairs"], _DETAILS: ["details"]}
         if self._only:
-            pages = {
-                title: kept
-                for title, names in pages.items()
-                if (kept := [n for n in names if n in self._only])
-            }
+            pages = {title: kept for title, names in pages.items() if (kept := [n for n in names if n in self._only])}
         current, self._pages = self._in_view()[0] if self._pages else "", pages
         if tuple(pages) != self._tabs.titles:
             self._quiet = True
@@ -164,7 +154,7 @@ class Results(shell.Frame):
             self._quiet = False
 
     def _export(self, write: Callable[[Study], tuple[Path, str]]) -> None:
-        self._saved.value = shell.soft("Writing… While ranks are at work this waits for a pause.")
+        self._saved.value = markup.soft("Writing… While ranks are at work this waits for a pause.")
         self._wanted.append(write)
         self._drawing.request()
 
@@ -203,7 +193,7 @@ def _render(name: str, study: Study, run: str) -> str:
     if name not in PANELS:
         return (static.pairs_html if name == "pairs" else static.run_html)(study[run])
     panel = PANELS[name]
-    return shell.figure_html(panel.draw(study, study[run] if panel.per_run else None), panel.title)
+    return markup.figure_html(panel.draw(study, study[run] if panel.per_run else None), panel.title)
 
 
 def _folder(study: Study) -> Path:
@@ -224,7 +214,5 @@ def _table(study: Study) -> tuple[Path, str]:
 def _saved_html(write: Callable[[Study], tuple[Path, str]], study: Study) -> str:
     """The link carries the file itself, since the notebook server may not serve its folder."""
     path, kind = write(study)
-    link = (
-        f'<a download="{path.name}" href="{shell.data_url(kind, path.read_bytes())}">Download {path.name}</a>'
-    )
+    link = f'<a download="{path.name}" href="{markup.data_url(kind, path.read_bytes())}">Download {path.name}</a>'
     return f'{link} <span class="bench-soft">Saved in {escape(str(path.parent))}</span>'

@@ -12,29 +12,24 @@ from workbench.results.run import Run
 from workbench.sweeps.dispatch import sweep_dispatch
 from workbench.sweeps.kernels import SHAPES, sweep_kernels
 from workbench.sweeps.result import Sweep
-from workbench.ui.shell import Tool, row, soft
+from workbench.ui.markup import soft
+from workbench.ui.shell import row
+from workbench.ui.tool import Tool
 
 _WIDE = {"description_width": "initial"}
 
 
 def _text(label: str, value: str) -> Any:
-    return widgets.Text(
-        value, description=label, placeholder="default", style=_WIDE, layout={"width": "230px"}
-    )
+    return widgets.Text(value, description=label, placeholder="default", style=_WIDE, layout={"width": "230px"})
 
 
 def _values(boxes: dict[str, Any]) -> dict[str, list[Any]]:
-    return {
-        name: parse_axis(name, box.value)
-        for name, box in boxes.items()
-        if box.value.strip() and not box.disabled
-    }
+    return {name: parse_axis(name, box.value) for name, box in boxes.items() if box.value.strip() and not box.disabled}
 
 
 def _ticks(names: Any, ticked: Any) -> list[Any]:
     return [
-        widgets.Checkbox(name in ticked, description=name, indent=False, layout={"width": "auto"})
-        for name in names
+        widgets.Checkbox(name in ticked, description=name, indent=False, layout={"width": "auto"}) for name in names
     ]
 
 
@@ -56,9 +51,7 @@ class DispatchSweep(Tool[Sweep]):
         self.dispatchers = row(*_ticks(registry.DISPATCHERS, ("allgather", "alltoallv", "alltoallv_dedup")))
         kinds = {"uniform": "uniform", "skewed": "skewed"} | ({"replayed": recorded} if recorded else {})
         self.routing = widgets.Dropdown(options=list(kinds.items()), description="Routing", style=_WIDE)
-        self.skew = widgets.FloatSlider(
-            1.0, min=0, max=3, step=0.1, description="Skew", disabled=True, style=_WIDE
-        )
+        self.skew = widgets.FloatSlider(1.0, min=0, max=3, step=0.1, description="Skew", disabled=True, style=_WIDE)
         self.backward = widgets.Checkbox(True, description="With backward", indent=False)
         self.routing.observe(self._routing_changed, "value")
         registry.listeners.append(self._offer_registered)
@@ -69,10 +62,7 @@ class DispatchSweep(Tool[Sweep]):
             row(self.routing, self.skew, self.backward),
         ]
         super().__init__(
-            "One MoE layer",
-            "Which dispatcher wins at your shape, in bytes and in time?",
-            controls,
-            self._sweep,
+            "One MoE layer", "Which dispatcher wins at your shape, in bytes and in time?", controls, self._sweep
         )
 
     def _offer_registered(self) -> None:
@@ -100,9 +90,7 @@ class KernelSweep(Tool[Sweep]):
         self.widths = _ticks(SHAPES, ["SmolLM2-135M"])
         self.tokens = _text("Tokens", "128, 512")
         controls = [row(*self.kernels), row(widgets.Label("Widths of"), *self.widths, self.tokens)]
-        super().__init__(
-            "Kernels", "What does each fused kernel buy over its plain twin?", controls, self._sweep
-        )
+        super().__init__("Kernels", "What does each fused kernel buy over its plain twin?", controls, self._sweep)
 
     def _sweep(self, stop: threading.Event) -> Sweep:
         sizes = parse_axis("tokens", self.tokens.value)

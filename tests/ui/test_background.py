@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 
 from workbench import InputError
 from workbench.runner import pool
-from workbench.ui.shell import Later, Tool
+from workbench.ui.background import Later
+from workbench.ui.tool import Tool
 
 
 def result(text):

@@ -1,0 +1,66 @@
+"""Pieces of HTML for the widgets. Whatever text they are given stays text."""
+
+import base64
+import traceback
+from collections.abc import Callable, Iterable
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import InputError, RunError
+from workbench.plots import to_png
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+def soft(text: str) -> str:
+    return f'<div class="bench-soft">{escape(text)}</div>'
+
+
+def notes(texts: Iterable[str]) -> str:
+    return "".join(f'<div class="bench-note">{escape(text)}</div>' for text in dict.fromkeys(texts))
+
+
+def code_html(text: str) -> str:
+    return f'<pre class="bench-code">{escape(text)}</pre>'
+
+
+def error_html(error: BaseException) -> str:
+    """Bad input is one sentence. Anything else is a bug, and keeps its traceback."""
+    body = escape(str(error))
+    if not isinstance(error, InputError | RunError | OSError):
+        trace = "".join(traceback.format_exception(error))
+        body = f"<details><summary>{type(error).__name__}: {body}</summary>{code_html(trace)}</details>"
+    return f'<div class="bench-error" role="alert">{body}</div>'
+
+
+def attempt(render: Callable[..., str], *arguments: Any) -> str:
+    """Some HTML, or the reason that there is none: an error in a callback would go unseen."""
+    try:
+        return render(*arguments)
+    except Exception as error:
+        return error_html(error)
+
+
+def data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def figure_html(figure: "Figure", description: str) -> str:
+    source, width = data_url("image/png", to_png(figure)), round(figure.get_figwidth() * 96)
+    return f'<img class="bench-figure" width="{width}" alt="{escape(description)}" src="{source}">'
+
+
+def table_html(table: "pd.DataFrame") -> str:
+    named = any(table.index.names)
+    cells = table.to_html(
+        classes="bench-table", border=0, index=named, na_rep="", float_format="{:.4g}".format, max_rows=300
+    )
+    return f'<div class="bench-scroll">{cells}</div>'
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,75 @@
+"""A small widget around one blocking computation."""
+
+import threading
+from collections.abc import Callable, Sequence
+from html import escape
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+
+import ipywidgets as widgets
+
+from workbench.ui.background import Later, RunBar
+from workbench.ui.markup import attempt, figure_html, soft, table_html
+from workbench.ui.shell import Frame
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+class Drawable(Protocol):
+    @property
+    def table(self) -> "pd.DataFrame": ...
+
+    def figure(self) -> "Figure": ...
+
+
+Result = TypeVar("Result", bound=Drawable)
+
+
+class Tool(Frame, Generic[Result]):
+    """A whole small widget: a title, some controls, Run and Stop, and then a figure over a table.
+
+    `work(stop)` blocks, should return soon after `stop` is set, and may call `say`. If it fails, or
+    returns None, the last result stays.
+    """
+
+    def __init__(
+        self, title: str, question: str, controls: Sequence[Any],
+        work: Callable[[threading.Event], Result | None],
+    ) -> None:  # fmt: skip
+        self.result: Result | None = None
+        self._title, self._compute = title, work
+        self._bar, self._output = RunBar(self._work), widgets.HTML()
+        self._drawing = Later(self._draw, idle=True)
+        heading = widgets.HTML(f"<h3>{escape(title)}</h3>{soft(question)}")
+        super().__init__(heading, *controls, self._bar, self._output)
+
+    def run(self) -> Self:
+        """Starts the work, and returns at once."""
+        self._bar.run()
+        return self
+
+    def stop(self) -> None:
+        self._bar.stop()
+
+    def wait(self, timeout: float | None = None) -> Result | None:
+        """The result, once the work has ended. Raises what the work raised."""
+        self._bar.wait(timeout)
+        self._drawing.wait(timeout)
+        return self.result
+
+    def say(self, text: str) -> None:
+        """Shows how far the work has come."""
+        self._bar.status.value = soft(text)
+
+    def render(self, result: Result) -> str:
+        """The result as HTML. Override it to add to the figure and the table."""
+        return figure_html(result.figure(), self._title) + table_html(result.table)
+
+    def _work(self, stop: threading.Event) -> None:
+        if (result := self._compute(stop)) is not None:
+            self.result = result
+            self._drawing.request()
+
+    def _draw(self) -> None:
+        self._output.value = attempt(self.render, self.result)
