@@ -197,3 +197,14 @@ def test_the_command():
 def test_paddle_stays_out():
     code = "import sys, workbench as wb; wb.forecast(); wb.calibrate; assert 'paddle' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_saved_forecasts_report_has_its_crossover_and_scaling():
+    base = wb.Config(model="Mixtral-8x7B", dtype="bfloat16", ranks=8, pairs_per_step=16, output_dir="saved")
+    wb.forecast(base, hardware="a100+ethernet", lengths=(64, 32, 32), routing=2.0)
+    study = wb.load("saved")
+    own = "ranks == 8 and dispatch == 'alltoallv'"
+    for panel, row in ((wb.plots.scaling_curve, own), (wb.plots.crossover_map, f"{own} and top_k == 2")):
+        assert panel.data(study).query(row)["seconds"].item() == pytest.approx(study[0].steps["seconds"][0])
+    html = study.report().read_text()
+    assert 'alt="Crossover map. Which' in html and 'alt="Scaling curve. Does' in html

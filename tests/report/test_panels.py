@@ -23,7 +23,7 @@ def words(figure):
 @pytest.mark.parametrize("name", plots.PANELS)
 def test_a_panel_draws_whatever_the_runs(name, troubled):
     panel = getattr(plots, name)
-    assert panel.applies(troubled) == (name not in ("waterfall", "node_traffic"))
+    assert panel.applies(troubled) == (name not in ("waterfall", "node_traffic", "crossover_map", "scaling_curve"))
     assert plots.to_png(panel(troubled)).startswith(b"\x89PNG")
     for shown in (wb.Study(), *troubled.runs[2:]):
         assert ("nothing to show" in words(panel(shown))) == panel.data(shown).empty != panel.applies(shown)

@@ -44,9 +44,7 @@ def forecast(
     asked = routing not in (None, "uniform")
     if isinstance(base, Run):
         routing = base if routing is None and "routing" in base.arrays else routing
-        left_out = {"hardware", "output_dir", *base.unused}
-        base = Config(**{name: value for name, value in base.given.items() if name not in left_out})
-
+        base = config_of(base)
     runs, notices = [], []
     for profile in profiles:
         scenario = Scenario(profile, lengths, "uniform" if routing is None else routing)
@@ -61,6 +59,12 @@ def forecast(
         for run in runs:
             store.write_run(folder, run)
     return Study(runs, folder=folder, notices=notices)
+
+
+def config_of(run: Run) -> Config:
+    """What a run was given, to forecast it or forecast it again."""
+    left_out = {"hardware", "output_dir", *run.unused}
+    return Config(**{name: value for name, value in run.given.items() if name not in left_out})
 
 
 def modelled(scenario: Scenario, resolved: Resolved) -> Run:
@@ -78,6 +82,7 @@ def modelled(scenario: Scenario, resolved: Resolved) -> Run:
         "hardware": hardware.name,
         "lengths": lengths,
         "routing": scenario.routing(model).name if model.experts else None,
+        "arguments": scenario.arguments(),
         "parameters": model.parameters,
         "fits": fullest.fits,
         "memory_limit_bytes": int(hardware.memory_bytes),

@@ -22,6 +22,7 @@ from workbench.forecasting.step import Step
 from workbench.model.architecture import Architecture
 from workbench.model.source import PRESETS
 from workbench.results.phrases import UNCHECKED
+from workbench.results.run import Run
 from workbench.rules import Resolved
 
 MOST_RANKS, MOST_PAIRS = 2**14, 2**20
@@ -86,6 +87,10 @@ class Scenario:
             unused["link"] = "all ranks are in one node; see intra_node_link"
         config = found.config.model_copy(update={field: None if field in unused else nodes[field] for field in nodes})
         return dataclasses.replace(found, given=given, config=config, unused=unused)
+
+    def arguments(self) -> dict[str, Any]:
+        """As JSON, for making the forecast again."""
+        return {"lengths": self.lengths, "routing": "recorded" if isinstance(self._routing, Run) else self._routing}
 
     def routing(self, model: Architecture) -> Skewed | Recorded:
         if (key := repr(model)) not in self._known:

@@ -118,6 +118,11 @@ def _above_one(run: Run, setting: str) -> bool:
     return (run.config.get(setting) or 1) > 1
 
 
+def can_be_resized(run: Run) -> bool:
+    """A forecast that can be made again on other ranks. It does not keep a recorded routing."""
+    return bool(run.forecast) and run.forecast["arguments"]["routing"] != "recorded"
+
+
 def _timed(study: Study) -> list[Run]:
     return [row.run for row in study.comparisons if row.timing]
 
@@ -148,6 +153,9 @@ _SPREAD = (
 )
 _PADDED = "a dispatcher that pads or drops", _steps("dropped", "padding")
 _REAL = "a step of a real run"
+_FORECAST = "a forecast with uniform or skewed routing, and its model, data and profile"
+_RESIZED = _FORECAST, _any_run(can_be_resized)
+_RESIZED_MOE = f"{_FORECAST}, with experts", _any_run(lambda run: can_be_resized(run) and run.architecture["experts"])
 
 step_time = _panel("step_time", "Step time by phase", "Time", _TIMED)
 speedups = _panel("speedups", "Speed-ups", "Time", _COMPARED)
@@ -173,6 +181,8 @@ log_probabilities = _panel("log_probabilities", "Log-probabilities", "Training",
 length_bias = _panel("length_bias", "Margin against length", "Training", (_REAL, _has("pairs")), per_run=True)
 
 memory = _panel("memory", "Peak memory", "Memory", ("a finished run", _any_run(lambda run: run.peak_memory)))
+crossover_map = _panel("crossover_map", "Crossover map", "Forecast", _RESIZED_MOE)
+scaling_curve = _panel("scaling_curve", "Scaling curve", "Forecast", _RESIZED)
 
 
 def rank_grid(grid: Grid) -> Figure:
@@ -193,5 +203,5 @@ def to_png(figure: Figure) -> bytes:
 def __getattr__(name: str) -> Any:
     """`crossover` and `scaling` take a Config, and make the forecasts that they show."""
     if name in ("crossover", "scaling"):
-        return getattr(importlib.import_module(f"{__name__}.forecast"), name)
+        return getattr(importlib.import_module(f"{__name__}._forecast"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -89,13 +89,12 @@ def _registered(study: Study) -> list[str]:
 
 def _scenario(run: Run) -> tuple[str, ...]:
     """A forecast's arguments beside its Config."""
-    lengths = re.fullmatch(r"(\d+) \+ (\d+) \+ (\d+) tokens a pair", run.forecast.get("lengths") or "")
-    skew = re.search(r"([\d.]+)×", routing := run.forecast.get("routing") or "")
-    return (
-        f"hardware={run.config.get('hardware')!r}",
-        *([f"lengths=({', '.join(lengths.groups())})"] if lengths else []),
-        *([f"routing={skew[1]}"] if skew else ["routing=recorded_run"] * (routing == "recorded")),
-    )
+    given, words = run.forecast.get("arguments", {}), [f"hardware={run.config.get('hardware')!r}"]
+    if given.get("lengths"):
+        words.append(f"lengths={tuple(given['lengths'])}")
+    if (routing := given.get("routing", "uniform")) != "uniform":
+        words.append("routing=recorded_run" if routing == "recorded" else f"routing={routing!r}")
+    return tuple(words)
 
 
 def python_source(study: Study) -> str:
