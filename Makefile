@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11 python; do $$p -c '$(SU
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: setup lab demo test test-long lint benchmark lock
+.PHONY: setup lab demo test test-long test-exhaustive lint benchmark lock
 
 setup: $(READY)
 
@@ -28,7 +28,11 @@ test: $(READY)
 
 # Downloads two models (3 GB), and needs Chromium on the PATH. Network namespaces need root.
 test-long: $(READY)
-	$(BIN)/pytest -m 'models or browser or slow'
+	$(BIN)/pytest -m '(models or browser or slow) and not exhaustive'
+
+# What does not fit into CI's half hour. Run it after a change to the engine or the forecast.
+test-exhaustive: $(READY)
+	$(BIN)/pytest -m exhaustive
 
 lint: $(READY)
 	$(BIN)/ruff check .

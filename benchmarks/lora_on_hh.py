@@ -21,8 +21,8 @@ config = wb.Config(
     max_seq_len=384,
     pairs_per_step=8,
     micro_batches=2,
-    max_steps=120,
-    save_steps=120,
+    max_steps=80,
+    save_steps=80,
     stall_seconds=3600,
 )
 run = wb.run(config)

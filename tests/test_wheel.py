@@ -18,7 +18,8 @@ import pathlib, subprocess, sys
 import workbench as wb
 
 assert "工作 台" in wb.__file__
-base = wb.Config(ranks=2, max_steps=2, pairs_per_step=2, rounds=0)
+# One fused kernel shows that they can be compiled and cached here; all would take a minute.
+base = wb.Config(ranks=2, max_steps=2, pairs_per_step=2, rounds=0, fused=False, use_fused_rms_norm=True)
 study = wb.Workbench(base, dispatch=["allgather", "alltoallv"]).run().wait()
 assert list(study.table()["parity"]) == ["same", "same"], [(run.error, run.log) for run in study]
 assert "alltoallv" in study.report().read_text()

@@ -112,7 +112,7 @@ def test_stop_saves_a_checkpoint():
     assert Checkpoint.find(run.config["output_dir"]).manifest.step == len(run.steps) >= 2
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
 def test_killing_a_rank_never_loses_the_last_checkpoint(kills):
     """It saves at every step, so about half of the moments fall inside a save."""
     config = wb.Config(ranks=2, pairs_per_step=2, max_steps=400, save_steps=1, output_dir="out")

@@ -1,5 +1,6 @@
 """Every dispatcher gives one rank's gradient, and sends exactly what its formula says."""
 
+import itertools
 import math
 
 import numpy as np
@@ -15,9 +16,14 @@ RANKS = [2, 3, 4]
 
 
 @pytest.mark.parametrize("name", DISPATCHERS)
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("permute", [False, True])
-@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize(
+    ("ranks", "overlap", "permute"),
+    [
+        # Every pair of values is in the default run.
+        pytest.param(ranks, overlap, permute, marks=[pytest.mark.exhaustive] * ((ranks + overlap + permute) % 2))
+        for ranks, overlap, permute in itertools.product(RANKS, [False, True], [False, True])
+    ],
+)
 def test_gradient_equals_one_ranks(ranks, name, overlap, permute):
     """Token counts differ between ranks, so this also covers allgather's padding."""
     assert_one_rank_gradient(ranks=ranks, dispatch=name, dual_batch_overlap=overlap, use_fused_moe_permute=permute)

@@ -16,7 +16,9 @@ from workbench.runner.launch import _paddle_environments, mpiexec
 ON_RANKS = [sys.executable, str(Path(__file__).with_name("on_ranks.py"))]
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("mpi", 2), ("mpi", 3), ("mpi", 4), ("paddle", 3)])
+@pytest.mark.parametrize(
+    ("backend", "ranks"), [("mpi", 2), ("mpi", 3), pytest.param("mpi", 4, marks=pytest.mark.exhaustive), ("paddle", 3)]
+)
 def test_contract_and_awkward_routing(backend, ranks, tmp_path):
     commands = [([mpiexec(), "-n", str(ranks), *ON_RANKS, backend], {})]
     if backend == "paddle":

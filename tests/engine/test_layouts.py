@@ -47,8 +47,14 @@ def assert_like_one_rank(**settings):
     assert got["rewards/margins"][0] == pytest.approx(0, abs=1e-6)
 
 
-@pytest.mark.parametrize("model", ["tiny-dense", "tiny-moe"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        pytest.param(model, name, marks=[pytest.mark.exhaustive] * (model == "tiny-dense" and layout["ranks"] == 4))
+        for name, layout in LAYOUTS.items()
+        for model in ("tiny-dense", "tiny-moe")
+    ],
+)
 def test_each_axis_and_each_pair(model, layout):
     """On tiny-moe, experts are spread over every stage as well."""
     assert_like_one_rank(model=model, **LAYOUTS[layout])

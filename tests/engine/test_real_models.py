@@ -8,13 +8,15 @@ import workbench as wb
 pytestmark = [pytest.mark.models, pytest.mark.timeout(1200)]
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+STAGES = {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 4}
+TENSOR = {"ranks": 3, "tensor_parallel_degree": 3}
 
 
 @pytest.mark.parametrize(
     ("model", "file", "values", "ranks"),
     [
         (SMOL, "hh_bench_32.jsonl", "smollm2_logps", 1),
-        (GRANITE, "hh_system_4.jsonl", "granite_logps", 1),
+        pytest.param(GRANITE, "hh_system_4.jsonl", "granite_logps", 1, marks=pytest.mark.exhaustive),
         (GRANITE, "hh_system_4.jsonl", "granite_logps", 2),
     ],
 )
@@ -27,8 +29,11 @@ def test_scores(model, file, values, ranks, shared, expected, tmp_path):
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 4}, {"ranks": 3, "tensor_parallel_degree": 3}],
-    ids=["one rank", "two stages", "three tensor ranks"],
+    [
+        pytest.param({}, id="one rank"),
+        pytest.param(STAGES, id="two stages", marks=pytest.mark.exhaustive),
+        pytest.param(TENSOR, id="three tensor ranks", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_benchmark_trajectory(layout, shared, expected):
     data, want = shared / "preferences" / "hh_bench_32.jsonl", expected("bench_trajectory")["trl"]

@@ -42,14 +42,14 @@ def test_each_axis(layout):
     assert_exact(**LAYOUTS[layout])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dispatch", [None, *DISPATCHERS])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_with_every_dispatcher(layout, dispatch):
     assert_exact(**LAYOUTS[layout], **({"dispatch": dispatch} if dispatch else {"model": "tiny-dense"}))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("extra", EXTRAS)
 @pytest.mark.parametrize("layout", ["sequence+sharded", "tensor+pipeline"])
 def test_layouts_with_the_other_options(layout, extra):

@@ -65,7 +65,7 @@ def test_the_shipped_fit_is_that_of_the_tables(shared, name):
     assert np.median(np.abs(errors)) < 0.08
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_calibrating_this_machine(tmp_path):
     profile = wb.calibrate()
     assert load_hardware("local") == profile and not (tmp_path / "runs").exists()
