@@ -105,6 +105,7 @@ def test_a_folder_gives_its_newest_checkpoint_and_bad_ones_are_refused_by_name()
             wb.run(again)
 
 
+@pytest.mark.slow
 def test_stop_saves_a_checkpoint():
     plan = make_plan(wb.Config(ranks=2, max_steps=500, save_steps=400, pairs_per_step=2))
     (run,) = Experiment(plan, ablation=False, listener=lambda e, _: e.progress.done == 2 and e.stop()).run()
@@ -112,6 +113,7 @@ def test_stop_saves_a_checkpoint():
     assert Checkpoint.find(run.config["output_dir"]).manifest.step == len(run.steps) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
 def test_killing_a_rank_never_loses_the_last_checkpoint(kills):
     """It saves at every step, so about half of the moments fall inside a save."""
@@ -142,6 +144,7 @@ def test_a_second_epoch_follows_a_short_last_step_even_if_an_old_checkpoint_is_d
     assert sorted(second.table("pairs")["origin"]) == sorted(first.table("pairs")["origin"])
 
 
+@pytest.mark.slow
 def test_a_second_stop_does_not_wait_for_the_checkpoint():
     def stop_twice(experiment, _):
         if experiment.progress.done == 1:

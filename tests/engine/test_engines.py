@@ -13,6 +13,8 @@ import workbench as wb
 from support import assert_one_rank_gradient, finished, sent
 from workbench.runner.launch import _paddle_environments, mpiexec
 
+pytestmark = pytest.mark.slow  # each test starts ranks of its own
+
 ON_RANKS = [sys.executable, str(Path(__file__).with_name("on_ranks.py"))]
 
 
@@ -54,7 +56,7 @@ def test_layouts_on_gloo(layout):
     assert_one_rank_gradient(ranks=2, backend="paddle", **layout)
 
 
-@pytest.mark.parametrize("launcher", ["mpiexec", pytest.param("paddle", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("launcher", ["mpiexec", "paddle"])
 def test_a_saved_config_runs_under_another_launcher(launcher, tmp_path):
     (tmp_path / "c.json").write_text(json.dumps({"max_steps": 3, "pairs_per_step": 5, "output_dir": "out"}))
     command = ["-m", "workbench", "run", "c.json", "--json"]

@@ -18,6 +18,8 @@ from workbench.runner import pool
 from workbench.runner.experiment import Experiment
 from workbench.runner.plan import make_plan
 
+pytestmark = pytest.mark.slow  # ranks must start afresh after each fault
+
 FAULT = ""
 
 
