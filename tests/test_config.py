@@ -103,9 +103,14 @@ YAML = "# mine\nLearning-Rate: 1e-6\nLoRA: yes\nseed: 010\nloss_type: OR\n"
 YAML += "output_dir: 007\nmodel_overrides: {rms_norm_eps: 1e-5}\n"
 JSON = '// mine\n{\n\t"learning_rate": "1e-6", /* low */\n\t"lora": true, "seed": 10, "loss_type": "or",\n'
 JSON += '"output_dir": "007", "model_overrides.rms_norm_eps": 1e-5,\n}'
+PASTED = (
+    "```yaml\n"
+    + YAML.replace("seed: ", "seed:\xa0").replace("{rms_norm_eps: 1e-5}", "\n\trms_norm_eps: '1e-5'")
+    + "```\n"
+)
 
 
-@pytest.mark.parametrize("text", [YAML, JSON, json.dumps(WANTED.given())])
+@pytest.mark.parametrize("text", [YAML, JSON, PASTED, json.dumps(WANTED.given())])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config_files_as_people_save_them(text, encoding, tmp_path):
     (tmp_path / "c").write_text(text, encoding, newline="\r\n")
@@ -117,6 +122,7 @@ def test_config_files_as_people_save_them(text, encoding, tmp_path):
     [
         ("ranks: 1\nRanks: 2", "line 2: ranks is given twice"),
         ("- 1", "key: value"),
+        ("# nothing yet\n", "holds no settings"),
         ('{"ranks": [1,\n', "line 2"),
         ("ranks: &a [*a, *a]", "too deeply nested"),
         ("model: !!python/object/apply:os.getcwd []", "model=\\[\\]"),
@@ -126,6 +132,15 @@ def test_bad_config_files(text, message, tmp_path):
     (tmp_path / "c").write_text(text)
     with pytest.raises(wb.InputError, match=message):
         wb.load_config("c")
+
+
+def test_a_templates_own_spaces_are_kept(tmp_path):
+    (tmp_path / "c").write_text("chat_template: |\n  {{ a }}\n  \tb:\xa0\n")
+    assert wb.load_config("c").chat_template == "{{ a }}\n\tb:\xa0\n"
+
+
+def test_an_override_may_be_a_whole_number_with_a_point():
+    assert rules.resolve(wb.Config(model_overrides={"num_experts": 8.0})).architecture.experts == 8
 
 
 def test_an_emoji_survives_json(tmp_path):

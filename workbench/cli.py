@@ -1,5 +1,6 @@
 """The `workbench` command. Exit status: 0, 1 for a failed run, 2 for bad input."""
 
+import io
 import sys
 import warnings
 from collections.abc import Callable
@@ -39,6 +40,8 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # findings and pairs are not ASCII, whatever the locale
     try:
         app()
     except (InputError, RunError, OSError) as error:

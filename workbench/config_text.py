@@ -19,6 +19,9 @@ DEEPEST = 16
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|#[^\n]*|/\*.*?\*/', re.DOTALL)
+# What pasting from a web page or a chat leaves behind.
+_FENCE = re.compile(r"\A\s*?```\w*|^```\s*\Z", re.MULTILINE)
+_ODD_SPACES = re.compile(r"^[ \t\xa0]+|(?<=\w:)\xa0+", re.MULTILINE)
 _TEXT_FIELDS = ("model", "data", "chat_template", "output_dir", "resume_from_checkpoint", "hosts", "columns")
 
 
@@ -68,7 +71,9 @@ def _convert(node: yaml.Node, key: str, origin: str, budget: list[int], depth: i
     if not isinstance(node, yaml.MappingNode):
         # JSON writes an emoji as two escapes, which YAML leaves apart.
         text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return text if node.style else scalar(key, text)  # type: ignore[attr-defined]
+        # Config reads numbers from text for its own fields, but it cannot know the types of a model's.
+        literal = node.style and not key.startswith("model_overrides")  # type: ignore[attr-defined]
+        return text if literal else scalar(key, text)
     found: dict[str, Any] = {}
     for name_node, value in node.value:
         name = str(name_node.value) if key else key_name(str(name_node.value))
@@ -88,7 +93,7 @@ def _parse(text: str, origin: str, key: str = "") -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         raise ConfigError(f"{origin}{where}: not JSON or YAML ({getattr(error, 'problem', None) or error})") from None
-    return {} if node is None else _convert(node, key, origin, [100_000])
+    return node and _convert(node, key, origin, [100_000])
 
 
 def read_values(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -99,7 +104,11 @@ def read_values(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
     if len(raw) > LARGEST_FILE:
         raise ConfigError(f"{path} is over 1 MiB, too large for a config; is it the data file?")
-    values = _parse(decode(raw, str(path)), str(path))
+    text = _FENCE.sub("", decode(raw, str(path)))
+    if "|" not in text and ">" not in text:  # which may open a block of the user's own text, to be kept as it is
+        text = _ODD_SPACES.sub(lambda match: " " * len(match[0]), text)
+    if (values := _parse(text, str(path))) is None:
+        raise ConfigError(f"{path} holds no settings; leave the file out to run with the defaults")
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as `key: value` pairs, or one JSON object")
     return values

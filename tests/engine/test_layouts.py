@@ -68,7 +68,7 @@ def test_with_replicated_experts(layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["tiny-dense", "tiny-moe"])
+@pytest.mark.parametrize("model", [pytest.param("tiny-dense", marks=pytest.mark.exhaustive), "tiny-moe"])
 def test_all_axes_on_eight_ranks(model):
     experts = {"expert_parallel_degree": 2} if model == "tiny-moe" else {}
     assert_like_one_rank(model=model, ranks=8, **SEQUENCE, **PIPELINE, **experts)

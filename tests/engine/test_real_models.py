@@ -28,16 +28,17 @@ def test_scores(model, file, values, ranks, shared, expected, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "layout",
+    ("layout", "steps"),
     [
-        pytest.param({}, id="one rank"),
-        pytest.param(STAGES, id="two stages", marks=pytest.mark.exhaustive),
-        pytest.param(TENSOR, id="three tensor ranks", marks=pytest.mark.exhaustive),
+        pytest.param({}, 4, id="first half"),
+        pytest.param({}, 8, id="one rank", marks=pytest.mark.exhaustive),
+        pytest.param(STAGES, 8, id="two stages", marks=pytest.mark.exhaustive),
+        pytest.param(TENSOR, 8, id="three tensor ranks", marks=pytest.mark.exhaustive),
     ],
 )
-def test_benchmark_trajectory(layout, shared, expected):
+def test_benchmark_trajectory(layout, steps, shared, expected):
     data, want = shared / "preferences" / "hh_bench_32.jsonl", expected("bench_trajectory")["trl"]
-    run = wb.run(wb.Config(model=SMOL, data=data, shuffle=False, pairs_per_step=4, max_steps=8, **layout))
+    run = wb.run(wb.Config(model=SMOL, data=data, shuffle=False, pairs_per_step=4, max_steps=steps, **layout))
     assert run.status == "ok", run.error
-    np.testing.assert_allclose(run.steps["loss"], want["loss"], atol=2e-4)
-    np.testing.assert_allclose(run.steps["grad_norm"], want["grad_norm"], rtol=5e-3)
+    np.testing.assert_allclose(run.steps["loss"], want["loss"][:steps], atol=2e-4)
+    np.testing.assert_allclose(run.steps["grad_norm"], want["grad_norm"][:steps], rtol=5e-3)

@@ -64,7 +64,7 @@ def test_trainers_agree(runs, name):
     assert_agree(*runs[name])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SLOW_SETTINGS)
 def test_trainers_agree_on_every_loss(slow_runs, name):
     assert_agree(*slow_runs[name])

@@ -99,8 +99,8 @@ class _Reader:
             if default is ...:
                 raise self.error(key, "is missing; give it in config.json or model_overrides")
             return default
-        if kind is float and type(value) is int:
-            value = float(value)
+        if (kind is float and type(value) is int) or (kind is int and type(value) is float and value.is_integer()):
+            value = kind(value)
         if type(value) is not kind:
             raise self.error(key, f"should be of type {kind.__name__}")
         if isinstance(value, int | float) and kind is not bool and not (value > 0 or value == default):
