@@ -1,4 +1,4 @@
-"""SmolLM2-135M with LoRA on Anthropic's HH pairs: held-out accuracy and margin. About 20 minutes on two cores.
+"""SmolLM2-135M with LoRA on Anthropic's HH pairs: held-out accuracy and margin. About half an hour on two cores.
 
 python benchmarks/lora_on_hh.py hh_helpful_base_test.jsonl.gz
 """

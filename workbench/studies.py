@@ -24,7 +24,7 @@ STUDIES: dict[str, Recipe] = {
     "dispatch": Recipe(
         "All-gather or all-to-all",
         "Over a slow link, when is it faster to send tokens only to their experts?",
-        Config(ranks=2, link="1GbE"),
+        Config(ranks=2, link="1GbE", rounds=10),
         {TOP_K: [1, 4], "dispatch": ["allgather", "alltoallv"]},
     ),
     "dispatchers": Recipe(
@@ -36,7 +36,7 @@ STUDIES: dict[str, Recipe] = {
     "overlap": Recipe(
         "Overlapping the exchange",
         "How much of the exchange can hide behind the other half of the batch?",
-        Config(ranks=2, link="1GbE"),
+        Config(ranks=2, link="400Mbit/s+50us", pairs_per_step=16, max_steps=4, rounds=6),
         {"dual_batch_overlap": [False, True]},
     ),
     "fusions": Recipe(

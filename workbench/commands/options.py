@@ -13,6 +13,7 @@ import typer
 from workbench.config import Config
 from workbench.config_text import key_name, load_config, parse_axis, parse_value
 from workbench.errors import ConfigError, ImpossibleError, InputError
+from workbench.results.phrases import digits
 from workbench.results.run import json_safe
 from workbench.runner.plan import MOST_RUNS
 
@@ -67,7 +68,7 @@ def print_json(document: Any) -> None:
 
 
 def print_table(table: Any, *, index: bool = False) -> None:
-    print(table.to_string(index=index, na_rep="", float_format=lambda value: f"{value:.4g}"))
+    print(table.to_string(index=index, na_rep="", float_format=digits))
 
 
 def note(text: str) -> None:

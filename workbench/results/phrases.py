@@ -31,6 +31,11 @@ def amount(value: float, kind: str) -> str:
     return f"{scaled:{'.3g' if abs(scaled) < 999 else ',.0f'}} {name}".strip()
 
 
+def digits(value: float) -> str:
+    """For a table's cell: four digits, or a large number in full."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

@@ -42,7 +42,9 @@ class Preferences:
         ]  # fmt: skip
         self.rows += rows
         # Training pairs compete over the whole run; held-out ones are replaced at each evaluation.
-        kept = self._extremes.get(split, []) if split == "train" else []
+        # Those scored before the first update have a margin of 0 whatever they are, so they give way.
+        earlier = self._extremes.get(split, []) if split == "train" else []
+        kept = [row for row in earlier if abs(row["rewards/margins"]) > 1e-4]
         kept += [row | {"example": i, "rewards": r} for row, i, r in zip(rows, indices, rewards, strict=True)]
         ranked = sorted(kept, key=lambda row: row["rewards/margins"])
         self._extremes[split] = ranked if len(ranked) <= 2 * SHOWN else ranked[:SHOWN] + ranked[-SHOWN:]

@@ -130,7 +130,8 @@ def sweep_dispatch(
         else:
             choices = drawn_routing((rounds, point["ranks"], point["tokens"]), about["experts"], point["top_k"], skew)
         rows += _measure(point | {"tokens": choices.shape[2]}, each, choices, rounds, about, stop)
-    return Sweep("dispatch", pd.DataFrame(rows), about)
+    whole = dict.fromkeys(("bytes_sent", "formula_bytes", "routing_bytes"), 0)
+    return Sweep("dispatch", pd.DataFrame(rows).round(whole), about)
 
 
 def _layer(point: dict[str, Any], dispatch: str, about: dict[str, Any]) -> Resolved:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.errors import InputError, RunError
 from workbench.plots import to_png
+from workbench.results.phrases import digits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,9 +55,7 @@ def figure_html(figure: "Figure", description: str) -> str:
 
 def table_html(table: "pd.DataFrame") -> str:
     named = any(table.index.names)
-    cells = table.to_html(
-        classes="bench-table", border=0, index=named, na_rep="", float_format="{:.4g}".format, max_rows=300
-    )
+    cells = table.to_html(classes="bench-table", border=0, index=named, na_rep="", float_format=digits, max_rows=300)
     return f'<div class="bench-scroll">{cells}</div>'
 
 
