@@ -1,7 +1,9 @@
+import gc
 import html
 import json
 import re
 import time
+import weakref
 
 import pytest
 
@@ -100,3 +102,16 @@ def test_stop_keeps_what_is_finished(tmp_path):
     bench._bar.stop_button.click()
     assert [run.status for run in bench.wait(300)] == ["ok", "stopped"]
     assert "Stopped" in bench._bar.status.value and "1 of 2" in bench._bar.status.value
+
+
+def test_a_closed_workbench_lets_go_of_its_results():
+    bench = wb.Workbench(wb.Config(model="tiny-dense", max_steps=1, pairs_per_step=1, rounds=0))
+    study = weakref.ref(bench.run().wait())
+    bench.controls._planning.wait()
+    bench.controls._drawing.wait()
+    bench.close()
+    del bench
+    deadline = time.monotonic() + 10  # its threads are still on their way out
+    while study() is not None and time.monotonic() < deadline:
+        gc.collect()
+    assert study() is None

@@ -45,5 +45,15 @@ class Frame(widgets.VBox):
         super().__init__([styled(widgets.HTML(_style()), "hidden"), *children])
         self.add_class("bench")
 
+    def close(self) -> None:
+        """With all its parts. ipywidgets keeps every open widget alive, and through it the results that it shows."""
+        parts, seen = [self], set()
+        while parts:
+            if isinstance(part := parts.pop(), widgets.Widget) and part not in seen:
+                seen.add(part)
+                parts += [*vars(part).values(), *part._trait_values.values(), *getattr(part, "children", ())]
+        for part in seen:
+            widgets.Widget.close(part)
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: a widget; run this cell in JupyterLab to see it>"
