@@ -7,7 +7,7 @@ import io
 import os
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +63,11 @@ def read_run(path: Path) -> Run:
     return Run(**values).with_contents(tables, safetensors.numpy.load(members["arrays.safetensors"]))
 
 
-def read_folder(folder: Path) -> Study:
-    """A damaged file is named in the study's notices, and the rest still load."""
+def read_folder(folder: Path, keys: Iterable[str] | None = None) -> Study:
+    """A damaged file is named in the study's notices, and the rest still load.
+
+    With `keys`, only the runs that may have one of them are read: a run's id begins with its key.
+    """
     notices = []
 
     def read_all(pattern: str, read: Callable[[Path], Any]) -> list[Any]:
@@ -76,7 +79,8 @@ def read_folder(folder: Path) -> Study:
                 notices.append(f"{path.relative_to(folder)} is damaged and was left out: {first_line(error)}")
         return found
 
-    runs = sorted(read_all("*.run.zip", read_run), key=lambda run: run.order)
+    starts = [""] if keys is None else sorted({key[:8] for key in keys})
+    runs = sorted((run for start in starts for run in read_all(f"{start}*.run.zip", read_run)), key=lambda r: r.order)
     finished = {run.key for run in runs if run.status == "ok"}
     runs = [run for run in runs if run.status == "ok" or run.key not in finished]  # a later attempt succeeded
     rounds = read_all("rounds/*.json", lambda path: Round(**unsealed_json(path.read_bytes(), FORMAT)))

@@ -134,9 +134,10 @@ class Experiment:
         """Continues an interrupted ablation: what its folder already holds is not run again."""
         if self.fresh:
             return
-        saved = store.read_folder(self.folder)
+        keys = [job.key() for job in jobs]
+        saved = store.read_folder(self.folder, keys)
         finished = {run.key: run for run in saved.runs if run.status == "ok"}
-        self._runs = {index: finished[key] for index, job in enumerate(jobs) if (key := job.key()) in finished}
+        self._runs = {index: finished[key] for index, key in enumerate(keys) if key in finished}
         ids = {run.id for run in self._runs.values()}
         self._rounds = [entry for entry in saved.rounds if ids & entry.timings.keys()]
         self._notices += saved.notices
