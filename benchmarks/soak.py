@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import glob
 import os
 import random
 import tempfile
@@ -14,6 +15,13 @@ import workbench as wb
 os.chdir(tempfile.mkdtemp())
 me, rng, finished = psutil.Process(), random.Random(0), set()
 kills = stops = 0
+
+
+def leftovers() -> set[str]:
+    return {*glob.glob("/dev/shm/*"), *glob.glob("/tmp/hydra_*")}
+
+
+before = leftovers()
 for number in range(25):
     base = wb.Config(ranks=2, seed=number, max_steps=2, pairs_per_step=2, rounds=0, output_dir="soak")
     bench = wb.Workbench(base, dispatch=["allgather", "alltoallv"], recompute=[False, True])
@@ -46,5 +54,6 @@ wb.shutdown()
 left = [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == os.getcwd() and p != me]
 print(
     f"{kills} kills, {stops} stops;",
-    f"{len(finished)} finished, {len(lost)} lost, {len(saved.notices)} damaged; {len(left)} processes left",
+    f"{len(finished)} finished, {len(lost)} lost, {len(saved.notices)} damaged;",
+    f"{len(left)} processes and {len(leftovers() - before)} of MPI's files left",
 )

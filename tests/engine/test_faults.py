@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from multiprocessing import connection
+from pathlib import Path
 
 import psutil
 import pytest
@@ -132,6 +133,19 @@ def test_idle_workers_sleep_and_are_replaced_if_they_die():
     os.kill(ranks[0].pid, signal.SIGKILL)
     assert connection.wait(list(warm._lines), 5)  # its line closes a moment after it is seen to be dead
     assert finished(ranks=2, max_steps=1).status == "ok"
+
+
+def test_ranks_that_are_ended_leave_no_files():
+    """Each would hold a few MB of /dev/shm until a reboot, and a container has 64."""
+    wb.shutdown()
+    before = set(Path("/tmp").glob("hydra_*"))
+    finished(ranks=2, max_steps=1)
+    (warm,) = pool._pools.values()
+    shared = [m.path for m in psutil.Process(warm.hellos[0]["pid"]).memory_maps() if "mpich_shm" in m.path]
+    launchers = set(Path("/tmp").glob("hydra_*")) - before
+    assert shared and launchers
+    wb.shutdown()
+    assert [path for path in [*shared, *launchers] if Path(path).exists()] == []
 
 
 def test_the_notebook_never_loads_paddle():

@@ -1,10 +1,13 @@
 """The MPI engine: non-blocking calls, in place on Paddle's CPU buffers."""
 
+import contextlib
 import itertools
 import os
+import re
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,10 +39,22 @@ class _Request:
         return self.done
 
 
+def _unlink_shared_memory() -> None:
+    """MPICH removes its segment in /dev/shm only at a tidy exit, so killed ranks would leave it until a reboot.
+
+    Once every rank has mapped it, the name is not needed, and the memory goes with the last of them.
+    """
+    MPI.COMM_WORLD.Barrier()
+    with contextlib.suppress(OSError):  # not Linux
+        for name in set(re.findall(rb"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_bytes(), re.MULTILINE)):
+            Path(name.decode()).unlink(missing_ok=True)
+
+
 class MpiEngine:
     """MPI moves a large message only while it is being called, so a thread polls during compute."""
 
     def __init__(self) -> None:
+        _unlink_shared_memory()
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.lock = threading.Lock()
         self.pending: list[_Request] = []

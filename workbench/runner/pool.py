@@ -22,6 +22,7 @@ from workbench.runner.launch import Launch
 from workbench.runner.messages import Message
 
 START_SECONDS = 120
+PARTING_SECONDS = 1
 TICK_SECONDS = 0.05
 WARM_RANKS = 10
 """Beyond this many idle ranks, the least recently used are ended. Each holds about 0.45 GB."""
@@ -62,17 +63,24 @@ class Pool:
         self._log.truncate(0)
         return text
 
-    def close(self) -> None:
-        family = []
+    def _family(self) -> set[psutil.Process]:
+        found = set()
         for process in self._processes:
             with contextlib.suppress(psutil.Error):
                 if process.poll() is None:
-                    family += [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
-        for member in family:
+                    found |= {psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)}
+        return found
+
+    def close(self) -> None:
+        family = self._family()
+        for line in self._lines:
+            line.close()  # at which a rank exits, on any host
+        if self._lines and self.launch.backend == "mpi":  # left to end by itself, mpiexec removes its file in /tmp
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._processes[0].wait(PARTING_SECONDS)
+        for member in family | self._family():
             with contextlib.suppress(psutil.Error):
                 member.kill()
-        for line in self._lines:
-            line.close()  # which ends ranks on other hosts
         for process in self._processes:
             process.wait()
         self._lines, self._processes, self._last_words = {}, [], self.take_log()
