@@ -95,3 +95,11 @@ def test_a_full_disk_gives_a_clear_error_and_harms_nothing(study, monkeypatch):
     with pytest.raises(OSError, match=r"could not write .*No space left"):
         store.write_run(wb.load("copy").folder, study[0])
     assert sorted(os.listdir("copy")) == before and len(wb.load("copy")) == 4
+
+
+def test_editing_a_table_leaves_the_run_alone(study):
+    steps, loss = study[0].steps, study[0].steps.loc[0, "loss"]
+    steps.loc[0, "loss"] = -1.0
+    assert study[0].steps.loc[0, "loss"] == loss > 0
+    with pytest.raises(ValueError, match="read-only"):
+        study[0].vectors("steps")["loss"][0] = -1.0

@@ -165,3 +165,17 @@ def test_routing_reads_the_same_from_a_folder(make, tmp_path):
     routing = np.asfortranarray([[1, 0, 0, 3], [1, 1, 0, 2], [1, 1, 1, 2]])  # as NumPy joins top-1 columns
     write_run(tmp_path, make(arrays={"routing": routing}, architecture={"experts": 4}))
     assert plots.expert_load.data(wb.load(tmp_path)).to_numpy().tolist() == [[0, 0, 1, 1], [0, 0, 1, 0]]
+
+
+def test_runs_too_many_to_name_are_all_drawn(make):
+    def run(n):
+        steps = [{"step": s, "loss": n + s / 10, "grad_norm": 1, "seconds": 1 + n, "tokens": 9} for s in (1, 2)]
+        return make({"seed": n}, sent=100 * (n + 1), tables={"steps": steps})
+
+    study = wb.Study(map(run, range(40)))
+    axes = plots.training_curves(study).axes[0]
+    assert [line[:, 1].tolist() for line in axes.collections[0].get_segments()] == [
+        [n + 0.1, n + 0.2] for n in range(40)
+    ]
+    assert axes.get_ylim()[0] < 0.1 and axes.get_ylim()[1] > 39.2
+    assert plots.pareto(study).axes[0].collections[0].get_offsets()[:, 1].tolist() == list(range(1, 41))

@@ -123,6 +123,10 @@ def can_be_resized(run: Run) -> bool:
     return bool(run.forecast) and run.forecast["arguments"]["routing"] != "recorded"
 
 
+def has_a_crossover(run: Run) -> bool:
+    return can_be_resized(run) and bool(run.architecture["experts"])
+
+
 def _timed(study: Study) -> list[Run]:
     return [row.run for row in study.comparisons if row.timing]
 
@@ -155,7 +159,7 @@ _PADDED = "a dispatcher that pads or drops", _steps("dropped", "padding")
 _REAL = "a step of a real run"
 _FORECAST = "a forecast with uniform or skewed routing, and its model, data and profile"
 _RESIZED = _FORECAST, _any_run(can_be_resized)
-_RESIZED_MOE = f"{_FORECAST}, with experts", _any_run(lambda run: can_be_resized(run) and run.architecture["experts"])
+_RESIZED_MOE = f"{_FORECAST}, with experts", _any_run(has_a_crossover)
 
 step_time = _panel("step_time", "Step time by phase", "Time", _TIMED)
 speedups = _panel("speedups", "Speed-ups", "Time", _COMPARED)

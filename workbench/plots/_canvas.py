@@ -19,12 +19,12 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.collections import PolyCollection
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.font_manager import fontManager
 from matplotlib.patches import Patch
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from workbench.plots._palette import COLOURS, FAINT, GREY, INK, MUTED, SHADES
@@ -157,12 +157,24 @@ def note(axes: Axes, text: str, x: float, y: float, colour: str = INK) -> None:
     axes.annotate(text, (x, y), va="center", size=8.5, color=colour, bbox=_PAPER, **offset)
 
 
+def legible_on(background: Any) -> str:
+    """The colour for text on this RGB or RGBA."""
+    return "white" if np.dot(background[:3], (0.3, 0.59, 0.11)) < 0.55 else INK
+
+
 def boxes(axes: Axes, left: ArrayLike, right: ArrayLike, y: ArrayLike, height: float, colour: Any) -> None:
     """Horizontal bars as one artist, which for thousands is a hundred times faster than `barh`."""
     x0, x1, middle = np.broadcast_arrays(*(np.asarray(values, float) for values in (left, right, y)))
     y0, y1 = middle - height / 2, middle + height / 2
     corners = np.array([[x0, y0], [x1, y0], [x1, y1], [x0, y1]]).transpose(2, 0, 1)
     axes.add_collection(PolyCollection(list(corners), facecolors=colour, linewidths=0))
+
+
+def crowd(axes: Axes, curves: Sequence[NDArray[Any]], colours: Sequence[str]) -> None:
+    """Curves of [points, 2] that are too many to name, as one artist. A dot marks where each ends."""
+    axes.add_collection(LineCollection(curves, colors=colours, linewidths=1))
+    x, y = np.transpose([curve[-1] for curve in curves])
+    axes.scatter(x, y, 14, colours, linewidths=0, zorder=3)
 
 
 def heat_map(table: pd.DataFrame, label: str, form: str, top: float) -> Sheet:
@@ -183,8 +195,7 @@ def heat_map(table: pd.DataFrame, label: str, form: str, top: float) -> Sheet:
     if max(table.shape) <= 12:
         for (y, x), value in np.ndenumerate(table.to_numpy(float)):
             if not np.isnan(value):
-                dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.55
-                colour = "white" if dark else INK
+                colour = legible_on(image.to_rgba(value))
                 axes.text(x, y, format(value, form), ha="center", va="center", size=8.5, color=colour)
     return sheet
 

@@ -172,10 +172,11 @@ def draw_pareto(data: pd.DataFrame, study: Study) -> Sheet:
     front = points[points["on_front"]].sort_values("x")
     for _, own in front.groupby("baseline"):
         axes.step(own["x"], own["y"], where="post", color=palette.MUTED, linewidth=1)
-    for label, x, y in points[["x", "y"]].itertuples():
-        (dot,) = axes.plot(x, y, linestyle="", markersize=7 if few else 4, clip_on=False, **styles[label])
-        if few:
-            sheet.legend[names[label]] = dot
+    if few:
+        for label, x, y in points[["x", "y"]].itertuples():
+            (sheet.legend[names[label]],) = axes.plot(x, y, linestyle="", markersize=7, clip_on=False, **styles[label])
+    else:
+        axes.scatter(points["x"], points["y"], 16, [styles[label]["color"] for label in points.index], clip_on=False)
     axes.scatter(front["x"], front["y"], 190 if few else 70, "none", edgecolors=palette.INK, clip_on=False)
     ring = Line2D([], [], color=palette.INK, marker="o", markersize=10, markerfacecolor="none", linewidth=0)
     sheet.legend["on the Pareto front"] = ring

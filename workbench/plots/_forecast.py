@@ -17,8 +17,9 @@ from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.traffic import DISPATCHERS
 from workbench.plots import _canvas as canvas
 from workbench.plots import _palette as palette
-from workbench.plots import can_be_resized
+from workbench.plots import can_be_resized, has_a_crossover
 from workbench.results import phrases
+from workbench.results.run import Run
 from workbench.results.study import Study
 
 _COLOURS = dict(zip(DISPATCHERS, palette.DISPATCHERS, strict=False))
@@ -34,9 +35,8 @@ def _table(rows: list[dict[str, Any]], base: Config, scenario: Scenario) -> pd.D
     return table
 
 
-def _around_the_first(study: Study, rows: Callable[[Config, Scenario], Any], experts: bool) -> pd.DataFrame:
-    """From the study's first forecast. Empty if its model, data or profile is no longer at hand."""
-    run = next(run for run in study if can_be_resized(run) and (run.architecture["experts"] or not experts))
+def _around(run: Run, rows: Callable[[Config, Scenario], Any]) -> pd.DataFrame:
+    """Empty if the forecast's model, data or profile is no longer at hand."""
     try:
         base, scenario = config_of(run), Scenario(run.config["hardware"], **run.forecast["arguments"])
         return _table(rows(base, scenario), base, scenario)
@@ -57,7 +57,7 @@ def crossover(
 
 
 def crossover_map(study: Study) -> pd.DataFrame:
-    return _around_the_first(study, crossover_rows, experts=True)
+    return _around(next(filter(has_a_crossover, study)), crossover_rows)
 
 
 def draw_crossover_map(data: pd.DataFrame, study: Study | None = None) -> canvas.Sheet:
@@ -71,7 +71,7 @@ def draw_crossover_map(data: pd.DataFrame, study: Study | None = None) -> canvas
         y, x = rows.index(k), columns.index(count)
         image[y, x] = to_rgb(_COLOURS.get(winners[-1], palette.GREY))
         text = f"{lead:.0%}" + " †" * (not first["fits"])
-        axes.text(x, y, text, ha="center", va="center", size=8.5, color="white", weight="bold")
+        axes.text(x, y, text, ha="center", va="center", size=8.5, color=canvas.legible_on(image[y, x]), weight="bold")
     axes.imshow(image, origin="lower", aspect="auto", interpolation="nearest")
     axes.set_xticks(range(len(columns)), map(str, columns))
     axes.set_yticks(range(len(rows)), map(str, rows))
@@ -97,7 +97,7 @@ def scaling(
 
 
 def scaling_curve(study: Study) -> pd.DataFrame:
-    return _around_the_first(study, scaling_rows, experts=False)
+    return _around(next(filter(can_be_resized, study)), scaling_rows)
 
 
 def draw_scaling_curve(data: pd.DataFrame, study: Study | None = None) -> canvas.Sheet:

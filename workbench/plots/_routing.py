@@ -74,9 +74,11 @@ def token_copies(study: Study) -> pd.DataFrame:
     for run, label in zip(study, study.labels, strict=True):
         if len(run.arrays.get("routing", ())):
             rank, _, _, holders = _choices(run)
-            holders = np.sort(holders)
-            away, first = holders != rank, np.diff(holders, prepend=-1) != 0
-            rows[label] = [fate.sum() / len(rank) for fate in (away & first, away & ~first, ~away)]
+            reached = np.zeros((len(rank), run.config["ranks"]), bool)  # [tokens, ranks]
+            np.put_along_axis(reached, holders, True, axis=1)
+            np.put_along_axis(reached, rank, False, axis=1)
+            first, away = np.count_nonzero(reached), np.count_nonzero(holders != rank)
+            rows[label] = np.array([first, away - first, holders.size - away]) / len(rank)
     return pd.DataFrame.from_dict(rows, orient="index", columns=list(_FATES)).rename_axis("run")
 
 

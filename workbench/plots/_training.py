@@ -43,12 +43,15 @@ def _draw_curves(data: pd.DataFrame, study: Study, columns: Mapping[str, str], t
     for axes, (split, column, own) in zip(sheet.axes, cells, strict=True):
         steps, values = own["step"].to_numpy(), own[column].to_numpy()
         runs = own.groupby("run", sort=False).indices
-        for place, (label, at) in enumerate(runs.items()):
-            # Runs that train the same model coincide, so each is drawn thinner than the one under it.
-            width = 1.2 + 3.6 * (len(runs) - 1 - place) / len(runs) if len(runs) <= 8 else 1.0
-            (line,) = axes.plot(steps[at], values[at], linewidth=width, **styles[label])
-            line.set(markersize=2.5 + 1.3 * width, markevery=max(len(at) // 15, 1))
-            if len(study) <= canvas.MOST_NAMED:
+        if len(study) > canvas.MOST_NAMED:
+            curves = [np.c_[steps[at], values[at]] for at in runs.values()]
+            canvas.crowd(axes, curves, [styles[label]["color"] for label in runs])
+        else:
+            for place, (label, at) in enumerate(runs.items()):
+                # Runs that train the same model coincide, so each is drawn thinner than the one under it.
+                width = 1.2 + 3.6 * (len(runs) - 1 - place) / len(runs) if len(runs) <= 8 else 1.0
+                (line,) = axes.plot(steps[at], values[at], linewidth=width, **styles[label])
+                line.set(markersize=2.5 + 1.3 * width, markevery=max(len(at) // 15, 1))
                 sheet.legend.setdefault(names[label], line)
         axes.set_title(f"{split}: {columns[column]}")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))

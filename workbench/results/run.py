@@ -7,7 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import numpy as np
 import pydantic
+import pydantic_core
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,6 +56,18 @@ def json_safe(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _vector(values: list[Any]) -> NDArray[Any]:
+    kinds = set(map(type, values))
+    if kinds in ({int}, {bool}):
+        found = np.array(values)
+    elif kinds <= {int, float, type(None)}:
+        found = np.array(values, float)
+    else:
+        found = np.fromiter(values, object, len(values))
+    found.flags.writeable = False
+    return found
+
+
 class Run(pydantic.BaseModel):
     """Tables are DataFrames: `run.table(name)`, or `run.steps`, `run.comm` and `run.ledger`."""
 
@@ -81,7 +95,7 @@ class Run(pydantic.BaseModel):
     log: str = ""
 
     _stored: dict[str, bytes] = pydantic.PrivateAttr(default_factory=dict)  # table -> JSON of its columns
-    _frames: dict[str, Any] = pydantic.PrivateAttr(default_factory=dict)
+    _parsed: dict[str, dict[str, Any]] = pydantic.PrivateAttr(default_factory=dict)  # table -> arrays
     _arrays: dict[str, Any] = pydantic.PrivateAttr(default_factory=dict)
 
     def with_contents(
@@ -112,17 +126,19 @@ class Run(pydantic.BaseModel):
         """A table as plain lists, without loading pandas."""
         if name not in COLUMNS:
             raise KeyError(f"no table {name!r}; there are {', '.join(COLUMNS)}")
-        return json.loads(self._stored[name]) if name in self._stored else {key: [] for key in COLUMNS[name]}
+        return pydantic_core.from_json(self._stored[name]) if name in self._stored else {k: [] for k in COLUMNS[name]}
+
+    def vectors(self, name: str) -> dict[str, NDArray[Any]]:
+        """A table as read-only arrays, which are parsed once. A missing number is NaN."""
+        if name not in self._parsed:
+            self._parsed[name] = {key: _vector(values) for key, values in self.columns(name).items()}
+        return self._parsed[name]
 
     def table(self, name: str) -> pd.DataFrame:
         """One of `COLUMNS`; empty if the run did not record it."""
         import pandas as pd
 
-        if name not in self._frames:
-            columns = self.columns(name)
-            blank = [key for key, values in columns.items() if values and all(value is None for value in values)]
-            self._frames[name] = pd.DataFrame(columns | {key: [math.nan] * len(columns[key]) for key in blank})
-        return self._frames[name].copy(deep=False)
+        return pd.DataFrame(self.vectors(name))
 
     @property
     def steps(self) -> pd.DataFrame:

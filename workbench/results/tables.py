@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from workbench.results.run import COLUMNS, Run
@@ -10,12 +11,14 @@ from workbench.results.study import Study
 
 def gather(study: Study, table: str) -> pd.DataFrame:
     """One table of all runs, with each run's label in the column "run"."""
-    frames = {
-        label: run.table(table) for run, label in zip(study, study.labels, strict=True) if table in run.stored_tables
+    parts = {
+        label: run.vectors(table) for run, label in zip(study, study.labels, strict=True) if table in run.stored_tables
     }
-    if not frames:
+    if not parts:
         return pd.DataFrame(columns=["run", *COLUMNS[table]])
-    return pd.concat(frames, names=["run"]).reset_index(0).reset_index(drop=True)
+    labels = np.array(list(parts), object).repeat([len(own[COLUMNS[table][0]]) for own in parts.values()])
+    columns = {key: np.concatenate([own[key] for own in parts.values()]) for key in COLUMNS[table]}
+    return pd.DataFrame({"run": labels, **columns}, copy=False)
 
 
 def step_weight(run: Run) -> float:
@@ -23,16 +26,15 @@ def step_weight(run: Run) -> float:
 
     A forecast may list only some ranks, each of which stands for as many others.
     """
-    steps = len(run.columns("steps")["step"])
-    listed = len(set(run.columns("phases")["rank"])) if run.basis == "modelled" else 0
+    steps = len(run.vectors("steps")["step"])
+    listed = len(set(run.vectors("phases")["rank"])) if run.basis == "modelled" else 0
     return (run.config["ranks"] / listed if listed else 1) / steps if steps else float("nan")
 
 
 def bytes_per_step(run: Run) -> float:
     """Sent by all ranks together, in a mean training step."""
-    calls = run.columns("calls")
-    sizes = zip(calls["bytes_sent"], calls["during"], strict=True)
-    return sum(size for size, during in sizes if during == "step") * step_weight(run)
+    calls = run.vectors("calls")
+    return float(calls["bytes_sent"][calls["during"] == "step"].sum()) * step_weight(run)
 
 
 def _forecast_columns(run: Run) -> dict[str, Any]:
