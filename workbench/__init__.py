@@ -9,6 +9,7 @@ from workbench.config_text import load_config
 from workbench.errors import ConfigError, InputError, RunError
 from workbench.handoff.launch_file import write_launch_file
 from workbench.handoff.weights import export
+from workbench.results.phrases import Sentences
 from workbench.results.run import Run
 from workbench.results.store import load
 from workbench.results.study import Study
@@ -36,6 +37,7 @@ __all__ = [
     "InputError",
     "Run",
     "RunError",
+    "Sentences",
     "Study",
     "Workbench",
     "ablate",

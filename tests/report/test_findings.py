@@ -78,3 +78,9 @@ def test_csv_keeps_formulas_as_text_and_numbers_as_numbers(make, name):
 
 def test_amounts_round_into_the_next_unit():
     assert [amount(size, "bytes") for size in (0, 999, 999_999, 1_234_567)] == ["0 B", "999 B", "1 MB", "1.23 MB"]
+
+
+def test_sentences_are_a_list_that_a_notebook_shows_as_text():
+    said = wb.Sentences(["<b>one</b>", "two"])
+    assert said == ["<b>one</b>", "two"] and str(said) == "<b>one</b>\ntwo"
+    assert said._repr_html_().count("<p ") == 2 and "&lt;b&gt;one" in said._repr_html_()

@@ -1,5 +1,6 @@
 """Words and units that findings, tables and panels share."""
 
+import html
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,16 @@ _UNITS = {
     "bytes": {"B": 1.0, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12},
     "count": {"": 1.0, "thousand": 1e3, "million": 1e6, "billion": 1e9},
 }
+
+
+class Sentences(list[str]):
+    """A list of plain text, which a notebook shows as paragraphs and `print` as lines."""
+
+    def __str__(self) -> str:
+        return "\n".join(self)
+
+    def _repr_html_(self) -> str:
+        return "".join(f"<p class='tex2jax_ignore mathjax_ignore'>{html.escape(text)}</p>" for text in self)
 
 
 def unit(value: float, kind: str) -> tuple[str, float]:

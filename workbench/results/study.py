@@ -14,6 +14,7 @@ import pydantic
 
 from workbench.errors import InputError
 from workbench.results import labels, parity
+from workbench.results.phrases import Sentences
 from workbench.results.run import PHASES, Run, json_safe
 from workbench.results.statistics import Speedup, holm, speedup
 
@@ -169,11 +170,11 @@ class Study:
 
         return summary(self)
 
-    def findings(self) -> list[str]:
+    def findings(self) -> Sentences:
         """A few sentences, computed from the results."""
         from workbench.results.findings import findings
 
-        return findings(self)
+        return Sentences(findings(self))
 
     def report(self, path: str | os.PathLike[str] = "report.html") -> Path:
         """Writes one HTML file that needs no network, and returns its path."""
