@@ -108,7 +108,7 @@ def gradients(config: Config) -> dict[str, Array]:
     )
     job = Job(make_plan(short).runs[0])
     collector = Collector(job)
-    execute(job, job.message("train", exact=True), collector)
+    execute(job, job.message("train", fingerprints={"gradient 1": "whole"}), collector)
     return collector.fingerprints["gradient 1"]
 
 

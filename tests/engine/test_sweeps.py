@@ -3,6 +3,7 @@ import pytest
 
 import workbench as wb
 from support import finished
+from workbench import registry
 from workbench.config import KERNELS
 from workbench.sweeps.dispatch import drawn_routing
 from workbench.ui import DispatchSweep
@@ -67,6 +68,15 @@ def test_the_dispatch_widget_runs_what_its_controls_say():
     sweep = tool.run().wait()
     assert sweep.about["routing"] == "skewed (1.5)"
     assert sweep.table["tokens"].tolist() == [16] * 3 + [32] * 3
+
+
+def test_a_closed_dispatch_widget_stops_listening_for_new_dispatchers():
+    before = list(registry.listeners)
+    tool = DispatchSweep()
+    assert registry.listeners != before
+    tool.close()
+    tool.close()
+    assert registry.listeners == before
 
 
 def test_every_kernel_is_compared_with_its_twin():

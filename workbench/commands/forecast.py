@@ -65,11 +65,11 @@ def forecast(
         study, found = layout.study, {"config": layout.config.given(), "reason": layout.reason}
     if as_json:
         print_json(study.to_dict() | found)
+        for notice in study.notices:
+            note(notice)
     else:
         print_table(study.table()[_SHOWN], index=True)
         print("", *([layout.reason, repr(layout.config)] if found else study.findings()), sep="\n")
-    for notice in study.notices if as_json else ():  # otherwise they are among the findings
-        note(notice)
     if report:
         note(f"Wrote {study.report(report)}")
 

@@ -23,6 +23,11 @@ FORMAT = 1
 LARGEST_UNPACKED = 4 * 2**30
 
 
+def name_run(key: str, suffix: str = "") -> str:
+    """A run's id begins with its key, so that a run which could be reused is found without reading the others."""
+    return f"{key[:8]}-{suffix}"
+
+
 def check_writable(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -63,10 +68,14 @@ def read_run(path: Path) -> Run:
     return Run(**values).with_contents(tables, safetensors.numpy.load(members["arrays.safetensors"]))
 
 
+def read_round(path: Path) -> Round:
+    return Round(**unsealed_json(path.read_bytes(), FORMAT))
+
+
 def read_folder(folder: Path, keys: Iterable[str] | None = None) -> Study:
     """A damaged file is named in the study's notices, and the rest still load.
 
-    With `keys`, only the runs that may have one of them are read: a run's id begins with its key.
+    With `keys`, only the runs that may have one of them are read.
     """
     notices = []
 
@@ -79,11 +88,11 @@ def read_folder(folder: Path, keys: Iterable[str] | None = None) -> Study:
                 notices.append(f"{path.relative_to(folder)} is damaged and was left out: {first_line(error)}")
         return found
 
-    starts = [""] if keys is None else sorted({key[:8] for key in keys})
+    starts = [""] if keys is None else sorted(set(map(name_run, keys)))
     runs = sorted((run for start in starts for run in read_all(f"{start}*.run.zip", read_run)), key=lambda r: r.order)
     finished = {run.key for run in runs if run.status == "ok"}
     runs = [run for run in runs if run.status == "ok" or run.key not in finished]  # a later attempt succeeded
-    rounds = read_all("rounds/*.json", lambda path: Round(**unsealed_json(path.read_bytes(), FORMAT)))
+    rounds = read_all("rounds/*.json", read_round) if runs else []
     return Study(runs, rounds, folder=folder, notices=notices)
 
 

@@ -173,7 +173,7 @@ class Experiment:
         return collector, None
 
     def _train(self, index: int, job: Job) -> None:
-        run_id = f"{job.key()[:8]}-{uuid.uuid4().hex[:6]}"
+        run_id = store.name_run(job.key(), uuid.uuid4().hex[:6])
         message = job.message("train", checkpoints=str(self.folder / "checkpoints" / run_id))
         collector, error = self._execute(index, job, "training", message)
         steps = collector.tables["steps"]

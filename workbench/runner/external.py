@@ -89,7 +89,7 @@ def run(config: Config, launcher: Launcher) -> Run | None:
     if not worker.engine or worker.engine.size != launcher.size:
         raise refuse("ranks", launcher.size, f"this MPI library did not join the ranks that {launcher.name} started")
     began = float(worker.collect(str(time.time()).encode())[0])
-    run_id = f"{job.key()[:8]}-{int(began * 1000) % 16**6:06x}"
+    run_id = store.name_run(job.key(), f"{int(began * 1000) % 16**6:06x}")
     try:
         events.append(worker.run(job.message("train", checkpoints=str(folder / "checkpoints" / run_id))))
     except Exception:

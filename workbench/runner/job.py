@@ -111,7 +111,7 @@ class Job:
                 arrays |= safetensors.numpy.load_file(self._reference_file)
         module = "stock" if c.trainer == "paddlenlp" else "loop"
         defaults = {
-            "exact": False,
+            "fingerprints": dict.fromkeys(["gradient 1", "gradient 2", "weights 1", "weights 2"], "summary"),
             "resume": self.resume and str(self.resume.folder),
             "weight_files": [str(path) for path in self.weight_files],
             # For the manifests of checkpoints:

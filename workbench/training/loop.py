@@ -53,12 +53,9 @@ class _Loop:
         return None if self.cached is None else self.cached[self.responses.tokens(indices)]
 
     def fingerprint(self, name: str, *, gradients: bool) -> None:
-        if self.task.job["exact"] and not gradients:  # whole tensors are large, and only gradients are asked for
-            return
-        found = fingerprint.of_buckets(
-            self.trainer.optimizer.buckets, gradients=gradients, exact=self.task.job["exact"]
-        )
-        self.task.emit("fingerprint", found, name=name)
+        if (how := self.task.job["fingerprints"].get(name)) is not None:
+            found = fingerprint.of_buckets(self.trainer.optimizer.buckets, gradients=gradients, exact=how == "whole")
+            self.task.emit("fingerprint", found, name=name)
 
     def step(self, number: int, parity: int | None = None) -> float:
         """One timed step; returns its gradient norm. With `parity` (1 or 2), the clock stops for fingerprints."""

@@ -147,9 +147,10 @@ class _Watch(TrainerCallback):
         self.end_phase("forward")
 
     def fingerprint(self, name: str, *, gradients: bool) -> None:
-        found = named_values(self.model, self.layout, gradients=gradients)
-        parts = ((piece, 0, values.ravel()) for piece, values in found)
-        self.task.emit("fingerprint", fingerprint.summarise(parts, self.task.job["exact"]), name=name)
+        if (how := self.task.job["fingerprints"].get(name)) is not None:
+            found = named_values(self.model, self.layout, gradients=gradients)
+            parts = ((piece, 0, values.ravel()) for piece, values in found)
+            self.task.emit("fingerprint", fingerprint.summarise(parts, exact=how == "whole"), name=name)
 
     def on_optimizer_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
         self.end_phase("backward")

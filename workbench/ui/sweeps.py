@@ -1,5 +1,6 @@
 """Widgets for the sweeps: one MoE layer under each dispatcher, and kernels against their twins."""
 
+import contextlib
 import threading
 from typing import Any
 
@@ -64,6 +65,11 @@ class DispatchSweep(Tool[Sweep]):
         super().__init__(
             "One MoE layer", "Which dispatcher wins at your shape, in bytes and in time?", controls, self._sweep
         )
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError):  # closed before
+            registry.listeners.remove(self._offer_registered)
+        super().close()
 
     def _offer_registered(self) -> None:
         self.dispatchers.children = _ticks(registry.DISPATCHERS, _ticked(self.dispatchers.children))
