@@ -12,7 +12,9 @@ from typer.testing import CliRunner
 import workbench as wb
 from support import finished
 from workbench.cli import app
+from workbench.forecasting.hardware import load_hardware
 from workbench.forecasting.shapes import SHAPES
+from workbench.results.reproduce import python_source
 from workbench.results.run import PHASES
 
 MOE = wb.Config(model="Qwen3-30B-A3B", dtype="bfloat16", ranks=16, pairs_per_step=64)
@@ -208,3 +210,61 @@ def test_a_saved_forecasts_report_has_its_crossover_and_scaling():
         assert panel.data(study).query(row)["seconds"].item() == pytest.approx(study[0].steps["seconds"][0])
     html = study.report().read_text()
     assert 'alt="Crossover map. Which' in html and 'alt="Scaling curve. Does' in html
+
+
+def test_the_search_and_the_widget_judge_memory_by_the_fullest_step():
+    lengths = [8] * 16 + [24_000] * 8
+    pairs = [{"prompt": f"Q{n}", "chosen": "a" * size, "rejected": "b" * size} for n, size in enumerate(lengths)]
+    base = DENSE.replace(data=pairs, shuffle=False, pairs_per_step=8, max_seq_len=16384, chat_template="none")
+    short = wb.best_layout(base.replace(max_steps=1), 8).config.replace(max_steps=None)
+    assert not wb.forecast(short)[0].forecast["fits"] and "does not fit" in wb.ui.Forecast(short)._summary.value
+    assert wb.best_layout(base, 8).study[0].forecast["fits"]
+
+
+def test_a_switch_that_is_set_off_leaves_the_search_every_grid(tmp_path):
+    base = DENSE.replace(lora=True)
+    free = wb.best_layout(base, 8).config
+    layout = wb.best_layout(base.replace(sequence_parallel=False, output_dir=tmp_path / "best"), 8)
+    assert free.tensor_parallel_degree == 1 and layout.config.replace(output_dir=None) == free
+    assert wb.load(tmp_path / "best")[0] == layout.study[0]
+    assert wb.best_layout(base.replace(sequence_parallel=True), 8).config.tensor_parallel_degree > 1
+    with pytest.raises(wb.ConfigError, match="no experts"):
+        wb.best_layout(base.replace(dispatch="alltoallv"), 8)
+
+
+@pytest.mark.parametrize("limit", [512, 8192])
+def test_the_widget_opens_on_the_configs_lengths(limit):
+    base = DENSE.replace(max_seq_len=limit)
+    assert seconds(wb.ui.Forecast(base).study[0]) == seconds(wb.forecast(base)[0])
+
+
+def test_the_widget_searches_whatever_else_is_set():
+    fixed = {"ranks_per_node": 4, "dispatch": "alltoall_padded", "capacity_factor": 1.25}
+    widget = wb.ui.Forecast(MOE.replace(lora=True, lora_rank=16, **fixed))
+    widget.set(lora=False, tensor_parallel_degree=8)  # which its 4 key-value heads forbid
+    assert "The fastest that does" in widget._search()
+    assert fixed.items() <= widget.config.given().items() and widget.study[0].forecast["fits"]
+
+
+def test_a_forecast_keeps_its_own_profile_and_is_made_again_with_it(tmp_path):
+    file = load_hardware("h100").model_copy(update={"memory_bytes": 1e9}).save(tmp_path / "mine.json")
+    run = one(MOE, hardware=file, routing=3)
+    assert f"hardware={str(file)!r}" in python_source(wb.Study([run]))
+    file.unlink()
+    assert wb.plots.scaling_curve.data(run)["fits"].unique().tolist() == [False]
+    (again,) = wb.forecast(run)
+    assert (seconds(again), again.forecast["memory_limit_bytes"]) == (seconds(run), 1e9)
+
+
+def test_a_hosts_ranks_share_its_memory():
+    h100 = load_hardware("h100")
+    host = h100.model_copy(update={"device": "cpu", "rates": {"1": h100.rates["float32"]}, "memory_bytes": 24e9})
+    study = wb.forecast(wb.Config(threads=1), hardware=host, ranks=[1, 4])
+    assert [run.forecast["memory_limit_bytes"] for run in study] == [24e9, 6e9]
+
+
+@pytest.mark.parametrize("ranks", [["--best", "16"], ["--vary", "ranks=8,16"]])
+def test_the_command_takes_a_degree_before_it_knows_the_ranks(ranks):
+    sets = ["--set", "model=Llama-3-8B", "--set", "tensor_parallel_degree=8"]
+    done = CliRunner().invoke(app, ["forecast", *sets, *ranks, "--json"])
+    assert {run["config"]["tensor_parallel_degree"] for run in json.loads(done.stdout)["runs"]} == {8}

@@ -54,7 +54,8 @@ def forecast(
 ) -> None:
     """Model a step's bytes, time and memory on other hardware. Nothing is run."""
     options.check_output("--report", report)
-    config, axes, profiles = options.config_from(file, sets), options.axes_from(varies), hardware or ["h100"]
+    axes, profiles = options.axes_from(varies), hardware or ["h100"]
+    config = options.config_from(file, sets, axes if best is None else {"ranks": [best]})
     setting = {"lengths": None if lengths is None else _lengths(lengths), "routing": _routing(routing)}
     if best is None:
         study, found = wb.forecast(config, axes, hardware=profiles, **setting), {}

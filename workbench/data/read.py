@@ -56,6 +56,7 @@ def _data_files(folder: Path) -> list[Path]:
 @lru_cache(maxsize=4)
 def _read_files(root: Path, stamps: tuple[tuple[Path, int, int], ...], mapping: tuple) -> Dataset:
     names = {file: file.name if file == root else str(file.relative_to(root)) for file, _, _ in stamps}
+    names = {file: os.fsencode(name).decode(errors="replace") for file, name in names.items()}  # any bytes, as text
     columns, notes = dict(mapping), []
     if any(_TRAIN.search(name.lower()) for name in names.values()):
         held = [n for n in names.values() if _HELD_OUT.search(n.lower()) and not _TRAIN.search(n.lower())]

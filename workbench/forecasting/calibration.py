@@ -148,13 +148,13 @@ def fit_runs(name: str, runs: Sequence[Run], timings: pd.DataFrame) -> Hardware:
     hosts = max(len(run.config["hosts"] or ()) for run in runs) or 1
     measured = f"measured on {here['processor']}, {here['cores']} cores, {here['date'][:10]}"
     hardware = Hardware(
-        name=name, device="cpu", devices_per_node=1, memory_bytes=here["memory_bytes"] * hosts // ranks,
+        name=name, device="cpu", devices_per_node=1, memory_bytes=here["memory_bytes"],
         idle_bytes=0, activation_factor=1, overlap=0, jitter=0, networks={},
         collectives=fit_collectives(timings), rates={"1": Rates(**dict.fromkeys(Rates.model_fields))},
         sources={
             "rates, jitter, idle_bytes, activation_factor": f"fitted to {len(runs)} runs, {measured}",
             "collectives": f"fitted to timings on {ranks} ranks of {hosts} host(s), {measured}",
-            "memory_bytes": "one rank's share of this machine's memory",
+            "memory_bytes": "this machine's memory, which a host's ranks share",
             "devices_per_node, networks": "assumed: any two ranks talk as the measured ones did",
             "overlap": "assumed: the cores that compute also move the bytes, so none can be hidden",
         },

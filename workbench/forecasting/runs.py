@@ -13,8 +13,8 @@ from workbench.errors import refuse
 from workbench.files import digest, user_path
 from workbench.forecasting.hardware import HardwareLike
 from workbench.forecasting.routing import RoutingLike
-from workbench.forecasting.scenario import Scenario
-from workbench.forecasting.step import Step
+from workbench.forecasting.scenario import Scenario, arguments_of
+from workbench.forecasting.step import Step, fullest
 from workbench.results import store
 from workbench.results.environment import environment
 from workbench.results.run import COLUMNS, Run
@@ -28,23 +28,26 @@ DETAIL = 2048
 
 def forecast(
     base: Config | Run | Sequence[Config] | None = None, vary: Mapping[str, Iterable[Any]] | None = None, *,
-    hardware: HardwareLike | Sequence[HardwareLike] = "h100", lengths: Sequence[int] | None = None,
+    hardware: HardwareLike | Sequence[HardwareLike] | None = None, lengths: Sequence[int] | None = None,
     routing: RoutingLike | None = None, design: Design = "grid", **axes: Iterable[Any],
 ) -> Study:  # fmt: skip
     """Like `ablate`, but nothing is run and no weights are loaded. Every figure is modelled.
 
-    `hardware` is a profile or a list of them. `lengths` (prompt, chosen, rejected) stands in for the
-    data. `routing` is "uniform", "skewed", the busiest expert's load over the mean, or a run that
-    recorded it. A Run as `base` gives its Config, and its routing if it has any.
+    `hardware` is a profile, h100 by default, or a list of them. `lengths` (prompt, chosen, rejected) stands
+    in for the data. `routing` is "uniform", "skewed", the busiest expert's load over the mean, or a run that
+    recorded it. A Run as `base` gives its Config, and the defaults of those three that it has.
     """
-    axes = join_axes(vary, axes)
-    profiles: Any = axes.pop("hardware", hardware)
+    axes, asked = join_axes(vary, axes), routing not in (None, "uniform")
+    if isinstance(base, Run):
+        then = arguments_of(base) if base.forecast else {"routing": base if "routing" in base.arrays else None}
+        if routing is None and then["routing"] == "recorded":
+            raise refuse("base", base, "was forecast on a recorded routing, which it does not keep; give routing=")
+        hardware = then.get("hardware") if hardware is None else hardware
+        lengths = then.get("lengths") if lengths is None else lengths
+        routing, base = then["routing"] if routing is None else routing, config_of(base)
+    profiles: Any = axes.pop("hardware", "h100" if hardware is None else hardware)
     if not (profiles := profiles if isinstance(profiles, list | tuple) else [profiles]):
         raise refuse("hardware", profiles, "name at least one profile, such as h100")
-    asked = routing not in (None, "uniform")
-    if isinstance(base, Run):
-        routing = base if routing is None and "routing" in base.arrays else routing
-        base = config_of(base)
     runs, notices = [], []
     for profile in profiles:
         scenario = Scenario(profile, lengths, "uniform" if routing is None else routing)
@@ -53,6 +56,11 @@ def forecast(
         notices += [f"Not forecast, {changes}: {reason}" for changes, reason in plan.impossible]
     if asked and not any(run.architecture["experts"] for run in runs):
         raise refuse("routing", routing, "would be ignored, because the model has no experts. Leave it out")
+    return as_study(runs, notices)
+
+
+def as_study(runs: list[Run], notices: Iterable[str] = ()) -> Study:
+    """Forecasts are saved only if `output_dir` is set."""
     folder = runs[0].config["output_dir"] and user_path(runs[0].config["output_dir"]).resolve()
     if folder:
         store.check_writable(folder)
@@ -70,12 +78,12 @@ def config_of(run: Run) -> Config:
 def modelled(scenario: Scenario, resolved: Resolved) -> Run:
     c, model, hardware = resolved.config, resolved.architecture, scenario.hardware
     steps, (pairs, lengths) = list(scenario.steps(resolved)), scenario.pairs(resolved)
-    fullest = max(steps, key=lambda step: step.peak_memory.max())
-    peak, detailed = fullest.peak_memory, c.ranks**2 * model.layers <= DETAIL
+    worst = fullest(steps)
+    peak, detailed = worst.peak_memory, c.ranks**2 * model.layers <= DETAIL
     notices = [*resolved.notices, *scenario.cautions(resolved)]
-    if not fullest.fits:
+    if not worst.fits:
         notices.append(
-            f"It does not fit: {peak.max() / 1e9:.0f} GB on a rank, of {hardware.memory_bytes / 1e9:.0f} GB."
+            f"It does not fit: {peak.max() / 1e9:.0f} GB on a rank, of {worst.memory_limit / 1e9:.0f} GB."
         )
     sent = {purpose: np.mean([step.sent[purpose] for step in steps], axis=0).round() for purpose in steps[0].sent}
     summary = {
@@ -83,10 +91,11 @@ def modelled(scenario: Scenario, resolved: Resolved) -> Run:
         "lengths": lengths,
         "routing": scenario.routing(model).name if model.experts else None,
         "arguments": scenario.arguments(),
+        "profile": hardware.model_dump(mode="json"),
         "parameters": model.parameters,
-        "fits": fullest.fits,
-        "memory_limit_bytes": int(hardware.memory_bytes),
-        "memory_bytes": {name: int(held[peak.argmax()]) for name, held in fullest.memory.items()},
+        "fits": worst.fits,
+        "memory_limit_bytes": int(worst.memory_limit),
+        "memory_bytes": {name: int(held[peak.argmax()]) for name, held in worst.memory.items()},
         "bubble_seconds": float(np.mean([step.bubble for step in steps])),
         "phase_seconds": {name: float(np.mean([s.phases[name] for s in steps])) for name in steps[0].phases},
         "bytes_inside_nodes": {purpose: int(sides[0]) for purpose, sides in sent.items()},

@@ -28,16 +28,16 @@ def _resized(base: Config, ranks: int) -> Config:
 def _figures(scenario: Scenario, base: Config, ranks: int, **changes: Any) -> Iterator[dict[str, Any]]:
     """One row, or none if the configuration is impossible."""
     try:
-        step = next(scenario.steps(scenario.resolve(_resized(base, ranks).replace(**changes))))
+        steps = list(scenario.steps(scenario.resolve(_resized(base, ranks).replace(**changes))))
     except ImpossibleError:
         return
-    speed = step.walk.pairs.lengths.sum() / step.seconds
+    seconds = sum(step.seconds for step in steps)
     yield {
         "ranks": ranks,
-        "dispatch": step.c.dispatch,
-        "seconds": step.seconds,
-        "tokens_per_second": speed,
-        "fits": step.fits,
+        "dispatch": steps[0].c.dispatch,
+        "seconds": seconds / len(steps),
+        "tokens_per_second": sum(step.walk.pairs.lengths.sum() for step in steps) / seconds,
+        "fits": all(step.fits for step in steps),
     }
 
 

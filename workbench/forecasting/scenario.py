@@ -14,7 +14,7 @@ from workbench.data.tokens import load_tokenizer
 from workbench.errors import impossible, refuse
 from workbench.forecasting import traffic
 from workbench.forecasting.batches import Pairs
-from workbench.forecasting.hardware import HardwareLike, load_hardware
+from workbench.forecasting.hardware import Hardware, HardwareLike, load_hardware
 from workbench.forecasting.parts import Walk
 from workbench.forecasting.routing import Recorded, RoutingLike, Skewed, routing_for
 from workbench.forecasting.shapes import architecture_of, describe
@@ -37,11 +37,23 @@ _DECIDE_LENGTHS = (
 )  # fmt: skip
 
 
+def filling(c: Config) -> list[int]:
+    """The tokens of a prompt and two replies that fill `max_seq_len`."""
+    prompt = c.max_prompt_len or c.max_seq_len // 2
+    return [prompt, *[(c.max_seq_len - prompt) // 2] * 2]
+
+
+def arguments_of(run: Run) -> dict[str, Any]:
+    """A forecast's scenario, with the profile as it was then: its file may since have changed or gone."""
+    return run.forecast["arguments"] | {"hardware": Hardware(**run.forecast["profile"])}
+
+
 class Scenario:
     def __init__(
         self, hardware: HardwareLike, lengths: Sequence[int] | None = None, routing: RoutingLike = "uniform"
     ) -> None:
         self.hardware = load_hardware(hardware)
+        self._named = hardware.name if isinstance(hardware, Hardware) else str(hardware)
         if lengths is not None and not (
             np.shape(lengths) == (3,) and all(isinstance(n, numbers.Integral) and 0 < n <= 2**22 for n in lengths)
         ):
@@ -90,7 +102,8 @@ class Scenario:
 
     def arguments(self) -> dict[str, Any]:
         """As JSON, for making the forecast again."""
-        return {"lengths": self.lengths, "routing": "recorded" if isinstance(self._routing, Run) else self._routing}
+        routing = "recorded" if isinstance(self._routing, Run) else self._routing
+        return {"hardware": self._named, "lengths": self.lengths, "routing": routing}
 
     def routing(self, model: Architecture) -> Skewed | Recorded:
         if (key := repr(model)) not in self._known:
@@ -108,7 +121,7 @@ class Scenario:
         folder, prompt = describe(c.model)[1], c.max_prompt_len or 1
         tokenizes = c.model in PRESETS or bool(folder and (folder / "tokenizer.json").is_file())
         if self.lengths or not (tokenizes or has_data):
-            lengths = self.lengths or [prompt, *[(c.max_seq_len - prompt) // 2] * 2]
+            lengths = self.lengths or filling(c)
             source = "{} + {} + {} tokens a pair".format(*lengths) + (
                 "" if self.lengths else ", which fills max_seq_len"
             )

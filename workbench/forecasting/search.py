@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from workbench.config import Config
 from workbench.errors import ConfigError, impossible, refuse
 from workbench.forecasting.hardware import HardwareLike
 from workbench.forecasting.routing import RoutingLike
-from workbench.forecasting.runs import modelled
+from workbench.forecasting.runs import as_study, modelled
 from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.shapes import architecture_of
 from workbench.forecasting.traffic import DISPATCHERS
@@ -50,6 +51,13 @@ def divisors(number: int, most: int) -> list[int]:
     return [n for n in range(1, min(number, most) + 1) if number % n == 0]
 
 
+def _without_idle_defaults(resolved: Resolved) -> Config:
+    """`sequence_parallel=False` is met by a grid that has no use for it, where `True` asks for one that has."""
+    given, fields = resolved.given, Config.model_fields
+    idle = [name for name in given.model_fields_set & {*resolved.unused} if getattr(given, name) == fields[name].default]
+    return given.replace(**dict.fromkeys(idle)) if idle else given
+
+
 class _Search:
     """Finds the fewest micro-batches that fit each grid, then improves the best one option at a time."""
 
@@ -70,7 +78,7 @@ class _Search:
             grid = dict(zip(free, values, strict=True))
             try:
                 resolved = self.scenario.resolve(self.base.replace(**grid))
-                refuse_unread([resolved])
+                refuse_unread([dataclasses.replace(resolved, given=_without_idle_defaults(resolved))])
             except ConfigError as error:
                 refusal = refusal or error
                 continue
@@ -78,6 +86,7 @@ class _Search:
             yield grid
         if refusal and not self.resolved:
             raise refusal
+        refuse_unread(list(self.resolved.values()))
 
     def _resolved(self, settings: Settings) -> Resolved:
         return self.resolved[tuple(settings[name] for name in GRID if name in settings)]
@@ -103,9 +112,9 @@ class _Search:
     def trial(self, settings: Settings) -> _Trial:
         if (key := tuple(sorted(settings.items()))) not in self.trials:
             changes = {name: value for name, value in settings.items() if name not in GRID}
-            step = next(self.scenario.steps(self._resolved(settings), **changes))
-            excess = max(step.peak_memory.max() - step.hardware.memory_bytes, 0)
-            self.trials[key] = _Trial(float(excess), step.seconds)
+            steps = list(self.scenario.steps(self._resolved(settings), **changes))
+            excess = max(0, *(step.peak_memory.max() - step.memory_limit for step in steps))
+            self.trials[key] = _Trial(float(excess), statistics.fmean(step.seconds for step in steps))
         return self.trials[key]
 
     def first_guess(self, grid: Settings) -> Settings:
@@ -133,7 +142,8 @@ class _Search:
     def config(self, settings: Settings) -> Config:
         plain = Config()
         chosen = {name: value for name, value in settings.items() if value != getattr(plain, name)}
-        return self.base.replace(**chosen, device="gpu" if self.scenario.hardware.device == "gpu" else None)
+        given = self.base.replace(**chosen, device="gpu" if self.scenario.hardware.device == "gpu" else None)
+        return _without_idle_defaults(self.scenario.resolve(given))
 
 
 def best_layout(
@@ -159,7 +169,7 @@ def best_layout(
     if dispatchers := [name for name in search.options(best).get("dispatch", []) if name != best["dispatch"]]:
         rivals["The next best dispatcher"] = min((best | {"dispatch": name} for name in dispatchers), key=search.trial)
     plans = [scenario.resolve(search.config(settings)) for settings in (best, *rivals.values())]
-    study = Study([modelled(scenario, resolved) for resolved in plans])
+    study = as_study([modelled(scenario, resolved) for resolved in plans])
     too_large = sum(trial.excess > 0 for trial in search.trials.values())
     where = f"{devices} × {scenario.hardware.name}"
     opening = f"Of {len(search.trials)} layouts tried on {where}, {too_large} do not fit."

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -189,5 +189,15 @@ class Step:
         return np.sum(list(self.memory.values()), axis=0)
 
     @property
+    def memory_limit(self) -> float:
+        """Of a rank. On CPUs, those of a host share its memory."""
+        return self.hardware.memory_bytes / (self.c.ranks_per_host if self.hardware.device == "cpu" else 1)
+
+    @property
     def fits(self) -> bool:
-        return bool(self.peak_memory.max() <= self.hardware.memory_bytes)
+        return bool(self.peak_memory.max() <= self.memory_limit)
+
+
+def fullest(steps: Iterable[Step]) -> Step:
+    """The one that decides whether a configuration fits."""
+    return max(steps, key=lambda step: step.peak_memory.max())

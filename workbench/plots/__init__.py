@@ -157,7 +157,7 @@ _SPREAD = (
 )
 _PADDED = "a dispatcher that pads or drops", _steps("dropped", "padding")
 _REAL = "a step of a real run"
-_FORECAST = "a forecast with uniform or skewed routing, and its model, data and profile"
+_FORECAST = "a forecast with uniform or skewed routing, and its model and data"
 _RESIZED = _FORECAST, _any_run(can_be_resized)
 _RESIZED_MOE = f"{_FORECAST}, with experts", _any_run(has_a_crossover)
 

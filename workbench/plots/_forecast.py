@@ -13,7 +13,7 @@ from workbench.forecasting.hardware import HardwareLike
 from workbench.forecasting.routing import RoutingLike
 from workbench.forecasting.runs import config_of
 from workbench.forecasting.scaling import crossover_rows, scaling_rows
-from workbench.forecasting.scenario import Scenario
+from workbench.forecasting.scenario import Scenario, arguments_of
 from workbench.forecasting.traffic import DISPATCHERS
 from workbench.plots import _canvas as canvas
 from workbench.plots import _palette as palette
@@ -36,9 +36,9 @@ def _table(rows: list[dict[str, Any]], base: Config, scenario: Scenario) -> pd.D
 
 
 def _around(run: Run, rows: Callable[[Config, Scenario], Any]) -> pd.DataFrame:
-    """Empty if the forecast's model, data or profile is no longer at hand."""
+    """Empty if the forecast's model or data is no longer at hand."""
     try:
-        base, scenario = config_of(run), Scenario(run.config["hardware"], **run.forecast["arguments"])
+        base, scenario = config_of(run), Scenario(**arguments_of(run))
         return _table(rows(base, scenario), base, scenario)
     except InputError:
         return pd.DataFrame()

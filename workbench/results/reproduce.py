@@ -89,7 +89,8 @@ def _registered(study: Study) -> list[str]:
 
 def _scenario(run: Run) -> tuple[str, ...]:
     """A forecast's arguments beside its Config."""
-    given, words = run.forecast.get("arguments", {}), [f"hardware={run.config.get('hardware')!r}"]
+    given = run.forecast.get("arguments", {})
+    words = [f"hardware={given.get('hardware', run.config.get('hardware'))!r}"]
     if given.get("lengths"):
         words.append(f"lengths={tuple(given['lengths'])}")
     if (routing := given.get("routing", "uniform")) != "uniform":

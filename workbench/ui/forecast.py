@@ -13,10 +13,10 @@ from workbench.config import Config
 from workbench.errors import InputError, suggest
 from workbench.forecasting.hardware import HardwareLike, load_hardware, profiles
 from workbench.forecasting.runs import forecast
-from workbench.forecasting.scenario import Scenario
+from workbench.forecasting.scenario import Scenario, filling
 from workbench.forecasting.search import best_layout
 from workbench.forecasting.shapes import SHAPES, architecture_of
-from workbench.forecasting.step import Step
+from workbench.forecasting.step import Step, fullest
 from workbench.forecasting.traffic import DISPATCHERS
 from workbench.results.phrases import UNCHECKED, amount
 from workbench.results.run import PHASES, Run
@@ -32,7 +32,7 @@ _SLIDERS = {  # the largest power of two on each
     "tensor_parallel_degree": 3, "pipeline_parallel_degree": 6, "expert_parallel_degree": 8,
 }  # fmt: skip
 _SWITCHES = ("sequence_parallel", "dual_batch_overlap", "recompute", "lora", "precompute_reference", "share_prompt")
-_LENGTHS = {"prompt": 512, "chosen": 256, "rejected": 256}
+_LENGTHS = ("prompt", "chosen", "rejected")
 _SEARCHED = (*list(_SLIDERS)[2:], *_SWITCHES[:3], "dispatch", "sharding")
 _LOOK: dict[str, Any] = {"style": {"description_width": "110px"}, "layout": {"width": "330px"}}
 
@@ -59,7 +59,7 @@ class Forecast(shell.Frame):
         self._profiles: dict[str, HardwareLike] = {
             name: name for name in [*profiles(), "a100+ethernet", "h100+ethernet"]
         }
-        self._profiles[own.name] = own
+        self._profiles[own.name] = hardware
         self._recorded, self._held = recorded, False
         labels = {name: setting.label for name, setting in Config.settings().items()}
         start = dict(base) | {"expert_parallel_degree": base.expert_parallel_degree or 256}
@@ -69,7 +69,7 @@ class Forecast(shell.Frame):
             "dispatch": list(DISPATCHERS),
             "sharding": ["none", "stage1"],
         }
-        lengths = {} if "data" in base.model_fields_set else _LENGTHS
+        lengths = {} if "data" in base.model_fields_set else dict(zip(_LENGTHS, filling(base), strict=True))
         self._controls = {
             "hardware": _menu("Hardware", list(self._profiles), own.name),
             **{name: _menu(labels[name], values, start[name]) for name, values in menus.items()},
@@ -105,7 +105,11 @@ class Forecast(shell.Frame):
     @property
     def config(self) -> Config:
         """Without the settings that this model and layout would not read."""
+        return self._config()
+
+    def _config(self, **changes: Any) -> Config:
         values = {name: control.value for name, control in self._controls.items() if name in Config.model_fields}
+        values |= changes
         base = self._base if values["model"] == self._base.model else self._base.replace(model_overrides=None)
         experts = architecture_of(base.replace(model=values["model"])).experts
         stage = max(values["ranks"] // values["pipeline_parallel_degree"], 1)
@@ -164,7 +168,9 @@ class Forecast(shell.Frame):
         scenario = Scenario(**self._setting())
         resolved = scenario.resolve(self.config)
         notes = [text for text in [*resolved.notices, *scenario.cautions(resolved)] if text != UNCHECKED]
-        return _summary_html(next(scenario.steps(resolved))) + markup.notes(notes)
+        steps = list(scenario.steps(resolved))
+        notes += [f"This is the fullest of the data's first {len(steps)} steps."] * (len(steps) > 1)
+        return _summary_html(fullest(steps)) + markup.notes(notes)
 
     def _answer(self, render: Callable[[], str]) -> None:
         self._extra.value = markup.soft("Working…")
@@ -175,11 +181,11 @@ class Forecast(shell.Frame):
         return markup.figure_html(figure, figure.get_label())
 
     def _search(self) -> str:
-        values = {name: self._controls[name].value for name in ("model", "dtype", "pairs_per_step", *_SWITCHES[3:])}
-        base = self._base.replace(**dict.fromkeys([*_SEARCHED, "ranks", "device", *values]))
-        base = base.replace(**{name: value for name, value in values.items() if value != getattr(base, name)})
-        base = base if base.model == self._base.model else base.replace(model_overrides=None)
-        layout = best_layout(base, self._controls["ranks"].value, **self._setting())
+        # The controls may stand on an impossible layout, so the settings are read on the simplest one.
+        simplest = self._config(tensor_parallel_degree=1, pipeline_parallel_degree=1, expert_parallel_degree=1)
+        free = [name for name in _SEARCHED if name != "dispatch" or not simplest.capacity_factor]
+        splits = {name: self._base.given().get(name) for name in ("tensor_parallel_output", "partial_send_recv")}
+        layout = best_layout(simplest.replace(**dict.fromkeys(free), **splits), simplest.ranks, **self._setting())
         self.set(**{name: value for name in _SEARCHED if (value := getattr(layout.config, name)) is not None})
         return layout._repr_html_()
 
@@ -203,7 +209,7 @@ def _bar(title: str, parts: dict[str, float], kind: str, whole: float = 0) -> st
 
 
 def _summary_html(step: Step) -> str:
-    grid, peak, limit = step.walk.grid, step.peak_memory, step.hardware.memory_bytes
+    grid, peak, limit = step.walk.grid, step.peak_memory, step.memory_limit
     verdict = "fits" if step.fits else "does not fit"
     tiles = {
         "Step": amount(step.seconds, "seconds"),
