@@ -1,16 +1,26 @@
-"""100 configurations through the widget in one process, with ranks killed and Stop pressed at random."""
+"""100 configurations through the widget in one notebook kernel, with ranks killed and Stop pressed at random."""
 
 import contextlib
 import gc
 import glob
 import os
 import random
+import sys
 import tempfile
 import time
+from pathlib import Path
 
+import nbformat
 import psutil
+from nbclient import NotebookClient
 
 import workbench as wb
+
+if "ipykernel" not in sys.modules:
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(Path(__file__).read_text())])
+    NotebookClient(notebook, timeout=None, store_widget_state=False).execute()
+    print(*(output.get("text", "") for output in notebook.cells[0].outputs), sep="")
+    sys.exit()
 
 os.chdir(tempfile.mkdtemp())
 me, rng, finished = psutil.Process(), random.Random(0), set()

@@ -6,6 +6,7 @@ import pytest
 
 from workbench import cli
 from workbench.commands.inspect import reference
+from workbench.machine import cores
 
 QUICK = ["--set", "max_steps=2", "--set", "pairs_per_step=2"]
 
@@ -96,3 +97,12 @@ def test_doctor_verifies_every_kind_of_layout(workbench):
 def test_the_config_reference_is_current():
     """To refresh it: replace everything from its first table's heading with the output of `workbench settings`."""
     assert (Path(__file__).parents[1] / "docs/config.md").read_text().endswith(reference())
+
+
+def test_a_run_says_what_limits_its_figures(workbench):
+    rows = ["prompt,chosen,rejected", "Un café ?,Très volontiers,Non", "Du thé ?,Oui,Oui"]
+    Path("pairs.csv").write_bytes("\n".join(rows).encode("cp1252"))
+    data = ["--set", "data=pairs.csv", "--set", "eval_data=pairs.csv", "--set", f"threads={cores() + 1}"]
+    _, said = workbench("run", *QUICK, *data, "--set", "model=tiny-dense")
+    for words in ("is not UTF-8", "of eval_data were skipped", "1 of the 1 held-out pairs were also", "oversubscribed"):
+        assert words in said

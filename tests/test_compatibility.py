@@ -79,3 +79,9 @@ def test_a_format_1_checkpoint_resumes():
     }
     resumed = wb.run(wb.Config(**settings))
     np.testing.assert_allclose(resumed.steps["loss"], first.steps["loss"][2:], atol=1e-5)
+
+
+def test_a_format_1_forecast_opens_with_its_profile():
+    (run,) = wb.load(RELEASED / "format-1" / "forecast")
+    assert (run.basis, run.forecast["memory_limit_bytes"]) == ("modelled", run.forecast["profile"]["memory_bytes"])
+    assert 8 in wb.plots.scaling_curve.data(run)["ranks"].tolist()

@@ -2,12 +2,13 @@
 
 import json
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench import rules
+from workbench import machine, rules
 from workbench.config_text import parse_axis, parse_value
 from workbench.parallel.link import Link, Wire, parse_link
 from workbench.runner import pool, process
@@ -41,7 +42,15 @@ from workbench.runner.plan import make_plan, variants
         ({"link": "1GbE"}, "there is one rank"),
         ({"trainer": "paddlenlp", "use_fused_rope": True}, "cannot apply"),
         ({"model": "~models/x"}, "is not a preset"),
-        ({"ranks": 2, "pipeline_parallel_degree": 2, "sharding": "stage1"}, "no two ranks"),
+        ({"ranks": 2, "pipeline_parallel_degree": 2, "sharding": "stage1"}, "no gradient is summed"),
+        (
+            {"model": "tiny-dense", "ranks": 2, "tensor_parallel_degree": 2, "sharding": "stage1"},
+            "no gradient is summed",
+        ),
+        (
+            {"model": "tiny-dense", "model_overrides": {"num_experts": 4}},
+            "model_overrides.num_experts=4: would be ignored",
+        ),
         ({"rounds": 3}, "at least 5"),
         ({"data": "absent.jsonl"}, "absent.jsonl"),
         ({"output_dir": "/dev/null/x"}, "cannot write there"),
@@ -193,3 +202,36 @@ def test_any_damage_to_a_file_gives_a_config_or_a_clear_error(tmp_path, text, at
         assert isinstance(wb.load_config(tmp_path / "c"), wb.Config)
     except wb.InputError as error:
         assert str(error)
+
+
+def test_overrides_that_suit_only_some_runs_leave_the_others_to_run():
+    top_k = "model_overrides.num_experts_per_tok"
+    plan = make_plan(wb.Config(), {"model_overrides.num_experts": [4, 24], top_k: [2, 8]})
+    assert len(plan.runs) == 3 and "is more than the 4 experts" in plan.impossible[0][1]
+    *moe, dense = make_plan(wb.Config(), {"model": ["tiny-moe", "tiny-dense"], top_k: [1, 4]}).runs
+    assert [run.architecture.top_k for run in moe] == [1, 4]
+    assert dense.unused[top_k] == "the model has no experts" and dense.values()["model_overrides"] == {}
+
+
+@pytest.mark.parametrize(("ranks", "said"), [(1, True), (2, False)])
+def test_a_dispatcher_with_nothing_to_send_says_so(ranks, said):
+    notices = rules.resolve(wb.Config(dispatch="allgather", ranks=ranks)).notices
+    assert any("No token travels" in notice for notice in notices) == said
+
+
+@pytest.mark.parametrize(
+    ("files", "limits"),
+    [
+        ({"cpu.max": "150000 100000\n", "memory.max": "1000000\n"}, (2, 10**6)),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000", "memory/memory.limit_in_bytes": "7"}, (3, 7)),
+        ({"cpu.max": "max 100000", "memory.max": "max"}, (32, psutil.virtual_memory().total)),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, (32, psutil.virtual_memory().total)),
+    ],
+)  # fmt: skip
+def test_a_containers_limits_count(files, limits, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32))
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (machine.cores(), machine.memory_bytes()) == limits

@@ -9,6 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 import workbench as wb
 from support import assert_one_rank_gradient, finished, sent
 from workbench.parallel.dispatch import alltoallv
+from workbench.runner.experiment import Experiment
+from workbench.runner.plan import make_plan
 
 
 @pytest.fixture
@@ -122,3 +124,12 @@ def test_a_loss_built_on_a_built_in_reads_its_settings_and_keeps_its_defaults():
         wb.register("loss", make(1), name="SimPO")
     with pytest.raises(wb.InputError, match="say what it is"):
         wb.register(make(1))
+
+
+def test_a_study_under_way_keeps_the_code_that_it_began_with(cell):
+    source = "import workbench as wb\n@wb.register('loss')\ndef flat(s):\n    return 0 * s.margin + {}"
+    cell(source.format(3))
+    plan = make_plan(wb.Config(model="tiny-dense", loss_type="flat", max_steps=1, pairs_per_step=1))
+    cell(source.format(5))
+    (run,) = Experiment(plan, ablation=False).run()
+    assert run.steps["loss"].tolist() == [3] and "+ 3" in run.registered[0]["entry"]["source"]

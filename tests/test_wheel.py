@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,8 @@ def test_the_wheel_works_anywhere():
         install, work = Path(folder, "工作 台", "env"), Path(folder, "我的 runs")
         python = install / "bin" / "python"
         subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", folder, ROOT], check=True)
+        packed = zipfile.ZipFile(next(Path(folder).glob("*.whl"))).namelist()
+        assert {Path(name).suffix for name in packed if "/notebooks/" in name} == {".ipynb"}
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", install], check=True)
         subprocess.run([UV, "pip", "install", "--quiet", "--python", python, *Path(folder).glob("*.whl")], check=True)
         work.mkdir()

@@ -8,7 +8,8 @@ from typing import Any
 from workbench import registry
 from workbench.config import KERNELS, TOGGLES, Config
 from workbench.errors import impossible, refuse
-from workbench.model.architecture import Architecture, read_architecture
+from workbench.machine import cores
+from workbench.model.architecture import Architecture, idle_overrides, read_architecture
 from workbench.model.describe import paddlenlp_gap
 from workbench.model.source import PRESETS, find_model
 from workbench.parallel.grid import Grid
@@ -46,6 +47,7 @@ class Resolved:
     architecture: Architecture
     unused: dict[str, str]  # field -> why this run does not read it
     notices: list[str]  # what the rules changed
+    code: list[dict[str, Any]]  # the user's code that this run calls, as it was then: its cell may be run again
 
     @property
     def grid(self) -> Grid:
@@ -53,29 +55,22 @@ class Resolved:
 
     def values(self) -> dict[str, Any]:
         """The effective values as JSON, with None for what is unused."""
-        return self.config.model_dump(mode="json") | dict.fromkeys(self.unused)
+        return self.config.model_dump(mode="json") | dict.fromkeys(self.unused.keys() & Config.model_fields)
 
-    def registered(self) -> list[dict[str, Any]]:
-        """The user's code that this run calls."""
-        c = self.config
-        used = [("loss", name) for name in c.losses] + [("dispatcher", c.dispatch)]
-        used += [("kernel", getattr(c, toggle)) for toggle in KERNELS]
-        rows = [
-            (kind, name, table.get(name)) for kind, table in registry.TABLES.items() for k, name in used if k == kind
-        ]
-        return [
-            {"kind": kind, "name": name, "entry": dataclasses.asdict(entry)}
-            for kind, name, entry in rows
-            if entry and entry.source
-        ]
+
+def _registered(c: Config) -> list[dict[str, Any]]:
+    used = [("loss", name) for name in c.losses] + [("dispatcher", c.dispatch)]
+    used += [("kernel", getattr(c, toggle)) for toggle in KERNELS]
+    rows = [(kind, name, table.get(name)) for kind, table in registry.TABLES.items() for k, name in used if k == kind]
+    return [
+        {"kind": kind, "name": name, "entry": dataclasses.asdict(entry)}
+        for kind, name, entry in rows
+        if entry and entry.source
+    ]
 
 
 def grid_of(c: Config) -> Grid:
     return Grid(c.ranks, c.tensor_parallel_degree, c.pipeline_parallel_degree, c.expert_parallel_degree or 1)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def needs_reference(c: Config) -> bool:
@@ -99,6 +94,10 @@ def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str
     dispatch = ["dispatch", "capacity_factor", "dual_batch_overlap", "expert_parallel_degree", "use_fused_moe_permute"]
     if not model.experts:
         yield [*dispatch, "record_routing", "router_aux_loss_coef"], "the model has no experts"
+        yield (
+            [f"model_overrides.{key}" for key in idle_overrides(model.family, c.model_overrides)],
+            "the model has no experts",
+        )
     if c.trainer == "paddlenlp":
         yield dispatch, "PaddleNLP has no dispatcher"
         if model.family == "mixtral":
@@ -111,8 +110,10 @@ def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str
         yield ["partial_send_recv"], "it needs both tensor and pipeline parallelism"
     if c.ranks == 1:
         yield (["link", "intra_node_link", "ranks_per_node", "sharding", "backend", "hosts"], "there is one rank")
-    if c.ranks == c.pipeline_parallel_degree and not model.tied:
-        yield ["sharding"], "no two ranks hold the same weights"
+    stages, tensor = c.pipeline_parallel_degree, c.tensor_parallel_degree
+    summed_over_tensor_ranks = tensor > 1 and (model.experts or model.qk_norm or c.lora or c.sequence_parallel)
+    if c.ranks == stages * tensor and not (summed_over_tensor_ranks or (model.tied and stages > 1)):
+        yield ["sharding"], "no gradient is summed over several ranks"
     if (c.ranks_per_node or 1) == 1:
         yield ["intra_node_link"], "ranks_per_node is 1"
     elif c.ranks_per_node == c.ranks:
@@ -224,15 +225,21 @@ def resolve(given: Config, architecture: Architecture | None = None) -> Resolved
             "and gathering their slices would mix them up."
         )
     config = Config(**values | dict.fromkeys(unused))
+    if config.expert_parallel_degree == 1 and given.model_fields_set & {"dispatch", "dual_batch_overlap"}:
+        notices.append(
+            "No token travels, since each rank holds all the experts: raise ranks or expert_parallel_degree."
+        )
     for field, problem in _refusals(config, model):
         raise impossible(field, getattr(config, field), problem)
-    return Resolved(given, config, model, unused, notices)
+    return Resolved(given, config, model, unused, notices, _registered(config))
 
 
 def refuse_unread(study: Sequence[Resolved]) -> None:
     """An option that was set, and that no run of the study reads, is a mistake."""
     for resolved in study:
-        for field in sorted(resolved.given.model_fields_set):
+        given = resolved.given
+        values = {field: getattr(given, field) for field in given.model_fields_set}
+        values |= {f"model_overrides.{key}": value for key, value in given.model_overrides.items()}
+        for field in sorted(values):
             if all(field in other.unused for other in study):
-                problem = f"would be ignored, because {resolved.unused[field]}. Leave it out"
-                raise refuse(field, getattr(resolved.given, field), problem)
+                raise refuse(field, values[field], f"would be ignored, because {resolved.unused[field]}. Leave it out")

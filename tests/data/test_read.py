@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -90,3 +91,9 @@ def test_importing_loads_no_heavy_library():
     heavy = {"paddle", "pandas", "pyarrow", "datasets", "tokenizers", "jinja2"}
     code = f"import sys, workbench.data.read, workbench.data.summary; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_file_name_that_is_not_utf8_becomes_text(tmp_path):
+    (folder := tmp_path / "pairs").mkdir()
+    (folder / os.fsdecode("数据.jsonl".encode("gbk"))).write_text(json.dumps(RECORDS[0]))
+    assert read_pairs(str(folder)).pairs[0].origin.encode().endswith(b".jsonl:1")

@@ -114,6 +114,29 @@ def test_stop_saves_a_checkpoint():
 
 
 @pytest.mark.slow
+def test_an_interrupt_saves_a_checkpoint_and_the_run_before_it_is_raised():
+    def interrupt(experiment, changed):
+        if experiment.progress.done == 2 and not changed:
+            signal.raise_signal(signal.SIGINT)
+
+    plan = make_plan(wb.Config(max_steps=500, save_steps=400, pairs_per_step=2, output_dir="out"))
+    with pytest.raises(KeyboardInterrupt, match="saved in"):
+        Experiment(plan, ablation=False, listener=interrupt).run()
+    (run,) = wb.load("out")
+    assert run.status == "stopped" and Checkpoint.find("out").manifest.step == len(run.steps) >= 2
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_resuming_another_training_says_so():
+    settings = {"model": "tiny-dense", "pairs_per_step": 1, "output_dir": "out"}
+    finished(**settings, loss_type="ipo", max_steps=1, save_steps=1)
+    same, other = (
+        finished(**settings, loss_type=loss, max_steps=2, resume_from_checkpoint="out") for loss in ("ipo", "hinge")
+    )
+    assert same.notices == [] and "step-1, which was trained with loss_type='ipo'" in other.notices[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
 def test_killing_a_rank_never_loses_the_last_checkpoint(kills):
     """It saves at every step, so about half of the moments fall inside a save."""

@@ -56,6 +56,15 @@ def test_layouts_on_gloo(layout):
     assert_one_rank_gradient(ranks=2, backend="paddle", **layout)
 
 
+def test_ranks_of_unlike_hosts_save_one_checkpoint_of_a_layout_that_needs_them_all():
+    sets = ["tensor_parallel_degree=2", "max_steps=1", "pairs_per_step=1", "save_steps=1"]
+    rank = [sys.executable, "-m", "workbench", "run", *(word for one in sets for word in ("--set", one))]
+    subprocess.run([mpiexec(), "-n", "1", *rank, ":", "-n", "1", "-env", "NCCL_DEBUG", "WARN", *rank], check=True)
+    (folder,) = Path("runs").iterdir()
+    (run,) = wb.load(folder)
+    assert run.status == "ok" and [path.name for path in (folder / "checkpoints").iterdir()] == [run.id]
+
+
 @pytest.mark.parametrize("launcher", ["mpiexec", "paddle"])
 def test_a_saved_config_runs_under_another_launcher(launcher, tmp_path):
     (tmp_path / "c.json").write_text(json.dumps({"max_steps": 3, "pairs_per_step": 5, "output_dir": "out"}))

@@ -17,6 +17,7 @@ from support import finished
 from workbench.parallel import dispatch
 from workbench.runner import pool
 from workbench.runner.experiment import Experiment
+from workbench.runner.launch import Launch
 from workbench.runner.plan import make_plan
 
 pytestmark = pytest.mark.slow  # ranks must start afresh after each fault
@@ -64,6 +65,23 @@ def test_a_fault_fails_that_run_alone(code, cause, monkeypatch):
     assert [run.status for run in study] == ["failed", "ok"]
     assert cause in study[0].error
     assert [run.status for run in wb.load(study.folder)] == ["failed", "ok"]
+
+
+def test_a_rank_that_dies_in_a_timing_round_fails_its_run_and_the_others_keep_their_intervals():
+    base = wb.Config(model="tiny-dense", max_steps=1, pairs_per_step=1, rounds=5, output_dir="study")
+    plan, killed = make_plan(base, {"stall_seconds": [600, 601, 602]}), []
+
+    def kill_the_baseline(experiment, changed):
+        progress = experiment.progress
+        if (progress.round, progress.current, changed) == (2, 0, False) and len(killed) < 2:
+            killed.append(progress.done)
+            if len(killed) == 2:  # after its first step
+                os.kill(pool._pools[Launch.of(plan.runs[0].config)].hellos[0]["pid"], signal.SIGKILL)
+
+    for study in (Experiment(plan, listener=kill_the_baseline).run(), wb.load("study")):
+        assert [run.status for run in study] == ["failed", "ok", "ok"]
+        assert "in timing round 2, rank 0 was killed" in study[0].error and len(study[0].steps) == 1
+        assert (study.comparisons[2].baseline, study.comparisons[2].speedup.rounds) == (study[1], 5)
 
 
 def test_a_non_finite_loss_names_its_step():

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 
@@ -34,8 +36,24 @@ def test_forward_only_sends_half_and_skew_costs_padding():
     assert (np.diff(np.sort(drawn_routing((50,), 8, 4, 2.0)), axis=1) > 0).all()
 
 
-def test_replay_counts_the_recorded_tokens():
-    run = finished(ranks=2, record_routing=True, max_steps=1)
+@pytest.mark.slow
+def test_a_stopped_sweep_keeps_what_it_measured():
+    stop = threading.Event()
+    sweep = wb.sweep_dispatch(
+        **SMALL,
+        top_k=[1, 2],
+        tokens=8,
+        dispatch="alltoallv",
+        stop=stop,
+        say=lambda text: "2 of 2" in text and stop.set(),
+    )
+    assert sweep.table["top_k"].tolist() == [1] and sweep.about["unfinished"] == "it was stopped"
+    assert any("UNFINISHED" in text.get_text() for text in sweep.figure().texts)
+
+
+def test_replay_counts_the_last_recordings_tokens():
+    finished(ranks=2, record_routing=True, max_steps=1, pairs_per_step=1, seed=1, output_dir="recorded")
+    run = finished(ranks=2, record_routing=True, max_steps=1, output_dir="recorded")
     row = wb.sweep_dispatch(
         routing=run.config["output_dir"], dispatch="alltoallv", tokens=100, backward=False
     ).table.iloc[0]
@@ -50,6 +68,7 @@ def test_replay_counts_the_recorded_tokens():
         ({"skew": 2}, "skew=2"), ({"ranks": 5}, "must divide"), ({"tokens": 0}, "tokens=0"),
         ({"routing": "even"}, "routing='even'"),
         ({"dispatch": "allgather", "capacity_factor": 1}, "none of these"), ({"dispatch": []}, "at least one"),
+        ({"hidden": 65536, "experts": 256, "expert_width": 65536}, "the experts need at least"),
     ],
 )  # fmt: skip
 def test_bad_sweeps_are_refused(options, message):

@@ -10,6 +10,7 @@ import pytest
 
 import workbench as wb
 from interop.decoders import stock_logps
+from workbench import registry
 from workbench.data.read import read_pairs
 from workbench.data.tokens import load_tokenizer
 from workbench.handoff import weights
@@ -167,3 +168,26 @@ def test_other_kinds_of_adapter_are_refused(runs):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"use_dora": True}))
     with pytest.raises(wb.InputError, match="more than plain LoRA"):
         our_logp("out")
+
+
+def test_the_model_that_a_run_started_from_is_never_replaced(runs):
+    run = runs["lora on a folder"]
+    with pytest.raises(wb.InputError, match="started from"):
+        wb.export(run, run.config["model"], merge_lora=False, overwrite=True)
+    assert Path(run.config["model"], "model.safetensors").exists()
+
+
+def doubled(s):
+    return -2 * s.margin
+
+
+def test_an_export_needs_neither_the_runs_code_nor_its_template_file():
+    text = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+    Path("mine.jinja").write_text(text)
+    wb.register("loss", doubled)
+    run = train("run", loss_type="doubled", chat_template="mine.jinja")
+    registry.install([])
+    Path("mine.jinja").unlink()
+    folder = wb.export("run", "out")
+    assert load_tokenizer(folder).template == text
+    assert our_logp(folder) == pytest.approx(trained_logp(run), abs=0.01)

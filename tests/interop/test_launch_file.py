@@ -37,11 +37,11 @@ def written(config):
 
 def test_reading_carries_over_or_reports():
     assert is_launch_file(THEIRS) and not is_launch_file({"model": "tiny-moe", "beta": 0.1})
-    config, notes = read_launch_file(THEIRS)
+    config, notes = read_launch_file(THEIRS, ranks=4)
     assert config.given() == {
         "model": "tiny-dense", "data": "train.jsonl", "eval_data": "dev.jsonl", "eval_steps": 50,
         "pairs_per_step": 8, "micro_batches": 8, "max_steps": 100, "learning_rate": 1e-6, "warmup_steps": 10,
-        "max_seq_len": 4096, "max_prompt_len": 2048, "ranks": 2, "tensor_parallel_degree": 2,
+        "max_seq_len": 4096, "max_prompt_len": 2048, "ranks": 4, "tensor_parallel_degree": 2,
         "sharding": "stage1", "use_flash_attention": True, "beta": 0.2, "loss_type": "simpo",
         "seed": 42, "lr_scheduler_type": "linear", "chat_template": "none",
     }  # fmt: skip
@@ -156,3 +156,21 @@ def test_a_users_data_is_never_replaced():
     with pytest.raises(wb.InputError, match="name another folder"):
         written(wb.Config())
     assert Path("out/train.jsonl").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["dpo_argument.json", "train.jsonl"])
+def test_only_an_untouched_export_is_replaced(name):
+    written(wb.Config())
+    assert written(wb.Config(beta=0.3))[0]["beta"] == 0.3
+    Path("out", name).write_text("mine")
+    with pytest.raises(wb.InputError, match="name another folder"):
+        written(wb.Config())
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_sharding_is_carried_over_if_there_are_ranks_to_shard_over():
+    Path("theirs.json").write_text(json.dumps(THEIRS))
+    with pytest.warns(UserWarning, match="sharding='stage1': no gradient is summed"):
+        assert wb.load_config("theirs.json").sharding == "none"
+    with pytest.warns(UserWarning, match="bf16"):
+        assert wb.load_config("theirs.json", ranks=4).sharding == "stage1"

@@ -152,4 +152,4 @@ def test_what_the_decoder_cannot_do_is_refused(case, key, value):
 
 def test_an_override_that_nothing_reads_is_refused():
     with pytest.raises(InputError, match="a llama model does not read this key"):
-        read_architecture(CASES["llama"], {"num_experts": 4}, "llama")
+        read_architecture(CASES["llama"], {"logits_scaling": 4}, "llama")

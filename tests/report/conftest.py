@@ -38,7 +38,8 @@ def make():
         }
         values = {"model": "tiny-moe", "ranks": 2, "dtype": "float32", "device": "cpu"} | given | (config or {})
         defaults = {"status": "ok", "basis": "measured", "mathematics": {}}
-        made = wb.Run(id=f"run{next(numbers)}", key="", config=values, given=given, **defaults | fields)
+        name = f"run{next(numbers)}"
+        made = wb.Run(id=name, config=values, given=given, **defaults | {"key": name} | fields)
         return made.with_contents(whole, arrays or {})
 
     return run

@@ -6,7 +6,15 @@ import pytest
 
 import workbench as wb
 from workbench.results.phrases import amount
+from workbench.results.reproduce import shell_command
+from workbench.results.study import Round, Timing
 from workbench.results.tables import to_csv
+
+
+def rounds(name, seconds):
+    timings = {run.id: Timing(seconds=[value], tokens=[1], phases={}) for run, value in seconds.items()}
+    return [Round(id=f"{name}{n}", timings=timings) for n in range(5)]
+
 
 NOISE = np.array([1, 1.02, 0.98, 1.01, 0.99])
 
@@ -84,3 +92,22 @@ def test_sentences_are_a_list_that_a_notebook_shows_as_text():
     said = wb.Sentences(["<b>one</b>", "two"])
     assert said == ["<b>one</b>", "two"] and str(said) == "<b>one</b>\ntwo"
     assert said._repr_html_().count("<p ") == 2 and "&lt;b&gt;one" in said._repr_html_()
+
+
+def test_runs_made_afresh_are_compared_with_the_baseline_made_beside_them(make):
+    def generation(name, seconds):
+        runs = [make({"dispatch": dispatch}, key=dispatch) for dispatch in ("allgather", "alltoallv")]
+        return wb.Study(runs, rounds(name, dict(zip(runs, seconds, strict=True))))
+
+    both = generation("old", [2, 1]) + generation("new", [9, 3])
+    assert [both.runs.index(row.baseline) for row in both.comparisons] == [0, 0, 2, 2]
+    assert [row.speedup.low for row in both.comparisons] == pytest.approx([1, 2, 1, 3])
+    assert shell_command(both) == "workbench ablate --vary dispatch=allgather,alltoallv"
+    assert {row.baseline for row in both.select(baseline=0).comparisons} == {both[0]}
+
+
+def test_step_times_come_from_the_rounds_that_all_runs_shared(make):
+    a, b, c = (make({"seed": seed}) for seed in range(3))
+    study = wb.Study([a, b, c], rounds("quiet", {a: 1, b: 1}) + rounds("busy", {a: 4, b: 4, c: 3}))
+    assert study.table()["step_seconds"].tolist() == [4, 4, 3]
+    assert study.select([a, b]).table()["step_seconds"].tolist() == [2.5, 2.5]

@@ -67,3 +67,8 @@ def test_forecasts_are_made_again_exactly():
     study += wb.forecast(base.replace(ranks=4), hardware="a100")
     exec(python_source(study), names := {})
     assert names["study"].runs == study.runs  # a forecast's id is a hash of all that decides it
+
+
+def test_a_base_that_is_impossible_alone_borrows_from_the_first_run(make, evaluate):
+    configs = [wb.Config(tensor_parallel_degree=2, ranks=ranks) for ranks in (2, 4)]
+    assert evaluate(python_source(wb.Study(make(c.given()) for c in configs))) == configs

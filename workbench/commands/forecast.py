@@ -9,6 +9,7 @@ import workbench as wb
 from workbench.commands import options
 from workbench.commands.options import AsJson, ConfigFile, ReportFile, Sets, Varies, note, print_json, print_table
 from workbench.errors import InputError
+from workbench.results.run import last_recording
 
 _SHOWN = [
     "step_seconds", "speedup", "tokens_per_second", "bubble_seconds",
@@ -25,9 +26,9 @@ def _lengths(text: str) -> list[int]:
 
 def _routing(text: str) -> Any:
     if text not in ("uniform", "skewed") and Path(text).is_dir():
-        if recorded := [run for run in wb.load(text) if "routing" in run.arrays]:
-            return recorded[0]
-        raise InputError(f"--routing {text}: no run there has record_routing=true")
+        run = last_recording(wb.load(text))
+        note(f"The routing is that of run {run.id}.")
+        return run
     try:
         return float(text)
     except ValueError:

@@ -20,6 +20,7 @@ from workbench.commands.options import (
     print_table,
 )  # fmt: skip
 from workbench.errors import InputError
+from workbench.results.phrases import OVERSUBSCRIBED
 from workbench.runner import external
 from workbench.runner.plan import Design
 
@@ -37,15 +38,18 @@ _SHOWN = [
 
 def run(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -> None:
     """Train one configuration. Under mpiexec, srun or paddle.distributed.launch, be one of its ranks."""
-    config = config_from(file, sets)
-    result = external.run(config, launcher) if (launcher := external.detect()) else wb.run(config)
+    if launcher := external.detect():
+        result = external.run(config_from(file, sets, {"ranks": [launcher.size]}), launcher)
+    else:
+        result = wb.run(config_from(file, sets))
     if result is None:  # another rank speaks for the run
         return
     if as_json:
         print_json(result.to_dict())
     elif len(result.steps):
         print_table(result.steps[["step", "loss", "grad_norm", "seconds", "tokens", "rewards/margins"]])
-    for line in [*result.notices, f"Times are {result.basis}. Saved in {result.config['output_dir']}"]:
+    crowded = f", and oversubscribed: {OVERSUBSCRIBED}" * result.oversubscribed
+    for line in [*result.notices, f"Times are {result.basis}{crowded}. Saved in {result.config['output_dir']}"]:
         note(line)
     if result.status != "ok":
         note(f"error: {result.error or result.status}")

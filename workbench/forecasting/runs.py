@@ -39,7 +39,8 @@ def forecast(
     """
     axes, asked = join_axes(vary, axes), routing not in (None, "uniform")
     if isinstance(base, Run):
-        then = arguments_of(base) if base.forecast else {"routing": base if "routing" in base.arrays else None}
+        own: dict[str, Any] = {"routing": base if "routing" in base.arrays else None}
+        then = arguments_of(base) if base.forecast else own
         if routing is None and then["routing"] == "recorded":
             raise refuse("base", base, "was forecast on a recorded routing, which it does not keep; give routing=")
         hardware = then.get("hardware") if hardware is None else hardware
@@ -71,8 +72,8 @@ def as_study(runs: list[Run], notices: Iterable[str] = ()) -> Study:
 
 def config_of(run: Run) -> Config:
     """What a run was given, to forecast it or forecast it again."""
-    left_out = {"hardware", "output_dir", *run.unused}
-    return Config(**{name: value for name, value in run.given.items() if name not in left_out})
+    given = {name: value for name, value in run.given.items() if name not in ("hardware", "output_dir")}
+    return Config(**given | dict.fromkeys(run.unused))
 
 
 def modelled(scenario: Scenario, resolved: Resolved) -> Run:
@@ -82,9 +83,7 @@ def modelled(scenario: Scenario, resolved: Resolved) -> Run:
     peak, detailed = worst.peak_memory, c.ranks**2 * model.layers <= DETAIL
     notices = [*resolved.notices, *scenario.cautions(resolved)]
     if not worst.fits:
-        notices.append(
-            f"It does not fit: {peak.max() / 1e9:.0f} GB on a rank, of {worst.memory_limit / 1e9:.0f} GB."
-        )
+        notices.append(f"It does not fit: {peak.max() / 1e9:.0f} GB on a rank, of {worst.memory_limit / 1e9:.0f} GB.")
     sent = {purpose: np.mean([step.sent[purpose] for step in steps], axis=0).round() for purpose in steps[0].sent}
     summary = {
         "hardware": hardware.name,

@@ -54,7 +54,9 @@ def divisors(number: int, most: int) -> list[int]:
 def _without_idle_defaults(resolved: Resolved) -> Config:
     """`sequence_parallel=False` is met by a grid that has no use for it, where `True` asks for one that has."""
     given, fields = resolved.given, Config.model_fields
-    idle = [name for name in given.model_fields_set & {*resolved.unused} if getattr(given, name) == fields[name].default]
+    idle = [
+        name for name in given.model_fields_set & {*resolved.unused} if getattr(given, name) == fields[name].default
+    ]
     return given.replace(**dict.fromkeys(idle)) if idle else given
 
 
@@ -99,7 +101,7 @@ class _Search:
             "micro_batches": sorted({min(2**n, pairs, 4096) for n in range(13)}),
             "recompute": [False, True],
         }
-        if shape.data > 1 or shape.expert < shape.tensor:
+        if shape.data > 1 or (self.model.experts and shape.expert < shape.tensor):
             options["sharding"] = ["stage1", "none"]
         if shape.tensor > 1:
             options["sequence_parallel"] = [True, False]

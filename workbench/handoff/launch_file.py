@@ -1,9 +1,11 @@
 """A Config as the dpo_argument.json of PaddleNLP's run_dpo.py. What is lost on the way is always listed."""
 
 import collections
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from workbench.config import PROJECTIONS, TOGGLES, Config
@@ -16,6 +18,7 @@ from workbench.files import user_path, write_atomically
 from workbench.handoff.launch_import import FUSED, RENAMED, SAME
 from workbench.model.describe import paddlenlp_gap
 from workbench.model.source import find_model
+from workbench.results.checkpoints import file_hash
 from workbench.rules import STOCK_LOSSES, Resolved, resolve
 
 LAUNCH_FILE = "dpo_argument.json"
@@ -131,6 +134,18 @@ def _differences(resolved: Resolved, written: Mapping[str, Any]) -> Iterator[str
     yield from (f"{', '.join(names)}: not written; {reason}" for reason, names in ignored.items())
 
 
+def _receipt(path: Path) -> Path:
+    return path.with_name(f".{path.name}.sha256")
+
+
+def _written_here(path: Path) -> bool:
+    """PaddleNLP's users have files of the same names, and may also have edited ours."""
+    try:
+        return _receipt(path).read_bytes() == file_hash(path).encode()
+    except OSError:
+        return False
+
+
 def write_launch_file(config: Config, folder: str | os.PathLike[str]) -> list[str]:
     """Writes dpo_argument.json and its data. Returns a warning for whatever PaddleNLP will do differently."""
     resolved, target = resolve(config.replace(trainer=None)), user_path(folder).resolve()
@@ -165,12 +180,13 @@ def write_launch_file(config: Config, folder: str | os.PathLike[str]) -> list[st
             arguments[f"{name}_dataset_path"] = str(path)
     files[target / LAUNCH_FILE] = (json.dumps(arguments, indent=2) + "\n").encode()
     for path in files:
-        if path.exists() and not (target / LAUNCH_FILE).exists():
-            raise InputError(f"{path} exists, and is not from an earlier launch file; name another folder")
+        if path.exists() and not _written_here(path):
+            raise InputError(f"{path} exists, and is not as an earlier export left it; name another folder")
         if any(path == user_path(str(data)).resolve() for data in (c.data, c.eval_data)):
             raise InputError(f"{path} is this Config's own data, and would be replaced; name another folder")
     try:
         for path, content in files.items():
+            write_atomically(_receipt(path), hashlib.sha256(content).hexdigest().encode())
             write_atomically(path, content)
     except OSError as error:
         raise InputError(error.strerror) from error

@@ -36,7 +36,7 @@ def is_launch_file(values: Mapping[str, Any]) -> bool:
     return any(key in values for key in RENAMED)
 
 
-def read_launch_file(values: Mapping[str, Any]) -> tuple[Config, list[str]]:
+def read_launch_file(values: Mapping[str, Any], ranks: int | None = None) -> tuple[Config, list[str]]:
     """The Config that trains as PaddleNLP would, and a line for each thing that was not carried over."""
     left = {key: value for key, value in values.items() if value is not None}
     notes: list[str] = []
@@ -54,7 +54,7 @@ def read_launch_file(values: Mapping[str, Any]) -> tuple[Config, list[str]]:
     for key in ("max_steps", "ref_model_update_steps", "tensor_parallel_degree", "pipeline_parallel_degree"):
         found[key] = count(key, 0) or None
     tensor, pipeline = found["tensor_parallel_degree"] or 1, found["pipeline_parallel_degree"] or 1
-    found["ranks"] = tensor * pipeline
+    found["ranks"] = ranks or tensor * pipeline
     found["micro_batches"] = count("gradient_accumulation_steps", 1)
     found["pairs_per_step"] = pairs = count("per_device_train_batch_size", 8) * found["micro_batches"]
     notes.append(

@@ -33,6 +33,8 @@ SHARD_BYTES = 2 * 10**9
 """One shard is in memory at a time."""
 RECORD = "export.json"
 
+# Of a run's settings. The rest may name registered code, which this process need not have.
+_READ = ("model", "model_overrides", "seed", "lora", "lora_rank", "lora_alpha", "chat_template", "max_seq_len")
 _TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
 # Keys of config.json that the decoder does not read, and other libraries do.
 _KEPT = ("max_position_embeddings", "max_window_layers", "bos_token_id", "eos_token_id", "pad_token_id")
@@ -56,18 +58,14 @@ def _find(source: Run | Study | str | os.PathLike[str]) -> Checkpoint:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"export takes one Run, a study's folder or a checkpoint, got {type(source).__name__}")
     found = Checkpoint.find(Path(source))
-    # The newest may stand for its siblings only if they are the same training, however long or split.
-    deciding = {name for name, setting in Config.settings().items() if setting.mathematics}
-    deciding -= {"max_steps", "num_train_epochs", "resume_from_checkpoint"}
     root = user_path(source).resolve()
     for folder in sorted(found.folder.parents[1].glob("*/step-*")):
-        if root in folder.parents and folder.parent != found.folder.parent:
-            ours, theirs = found.manifest.config, Checkpoint(folder).manifest.config
-            if differing := sorted(name for name in deciding if ours.get(name) != theirs.get(name)):
-                raise InputError(
-                    f"{source} holds runs that differ in {differing[0]}; name one, such as "
-                    f"{found.folder.parent} or {folder.parent}"
-                )
+        sibling = root in folder.parents and folder.parent != found.folder.parent
+        if sibling and (differing := found.differences(Checkpoint(folder).manifest.config)):
+            raise InputError(
+                f"{source} holds runs that differ in {differing[0]}; name one, such as "
+                f"{found.folder.parent} or {folder.parent}"
+            )
     return found
 
 
@@ -76,7 +74,7 @@ class _Trained:
 
     def __init__(self, checkpoint: Checkpoint, moved_to: str | None) -> None:
         saved = checkpoint.manifest
-        self.checkpoint, self.config = checkpoint, Config(**saved.config)
+        self.checkpoint, self.config = checkpoint, Config(**{name: saved.config[name] for name in _READ})
         c, self.source = self.config, find_model(moved_to or saved.config["model"])
         self.model = read_architecture(self.source.config, c.model_overrides, self.source.name)
         if self.source.origin(self.model, c.seed) != saved.origin:
@@ -86,7 +84,7 @@ class _Trained:
             )
         paths = self.source.weight_files()
         self.files = WeightFiles(paths, self.model) if paths else None
-        self.tokenizer = load_tokenizer(self.source.folder, c.chat_template)
+        self.tokenizer = load_tokenizer(self.source.folder, saved.template or c.chat_template)
         kinds = (key.partition("/") for key in checkpoint.fragments())
         self.trained = {name for kind, _, name in kinds if kind == "weight"}
 
@@ -213,6 +211,8 @@ def export(
     target = user_path(folder).resolve()
     earlier = _earlier_export(target, overwrite)
     trained = _Trained(_find(source), os.fspath(model) if model else None)
+    if any(target in path.resolve().parents for path in trained.source.weight_files()):
+        raise InputError(f"{target} holds the model that this run started from, and still needs; name another folder")
     stored = Layout(trained.model, layout == "paddlenlp")
     if stored.paddlenlp and (gap := paddlenlp_gap(trained.model)):
         raise refuse("layout", layout, f"{gap}; use layout='transformers'")

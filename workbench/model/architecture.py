@@ -4,9 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.errors import ConfigError, suggest
+from workbench.errors import ConfigError, ImpossibleError, suggest
 
 FAMILIES = ("llama", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "mixtral", "granitemoe")
+_DENSE = ("llama", "qwen2", "qwen3")
+_OF_EXPERTS = (
+    "num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob",
+    "shared_expert_intermediate_size", "decoder_sparse_step", "mlp_only_layers",
+)  # fmt: skip
 
 # Options that exist in some config.json, with the only values that the decoder implements.
 _FIXED: dict[str, tuple[Any, ...]] = {
@@ -92,6 +97,10 @@ class _Reader:
     def error(self, key: str, problem: str) -> ConfigError:
         return ConfigError(f"{self.origin}: {key}={self.values.get(key)!r} {problem}")
 
+    def conflict(self, key: str, problem: str) -> ImpossibleError:
+        """The value might do beside others."""
+        return ImpossibleError(*self.error(key, problem).args)
+
     def get(self, key: str, kind: type, default: Any = ...) -> Any:
         self.asked.add(key)
         value: Any = self.values.get(key)
@@ -138,8 +147,13 @@ def _experts(read: _Reader, family: str, layers: int) -> dict[str, Any]:
     else:
         return {}
     if (top_k := read.get("num_experts_per_tok", int)) > count:
-        raise read.error("num_experts_per_tok", f"is more than the {count} experts")
+        raise read.conflict("num_experts_per_tok", f"is more than the {count} experts")
     return {"experts": count, "top_k": top_k, "expert_width": width, **found} if found["moe_layers"] else {}
+
+
+def idle_overrides(family: str, overrides: Mapping[str, Any]) -> list[str]:
+    """Those about experts, in a dense model. Another model of the same study may read them."""
+    return [key for key in overrides if key in _OF_EXPERTS and family in _DENSE]
 
 
 def read_architecture(config: Mapping[str, Any], overrides: Mapping[str, Any], origin: str) -> Architecture:
@@ -161,9 +175,9 @@ def read_architecture(config: Mapping[str, Any], overrides: Mapping[str, Any], o
     kv_heads = read.get("num_key_value_heads", int, heads)
     head_width = read.get("head_dim", int, 128 if family == "qwen3" else hidden // heads)
     if heads % kv_heads:
-        raise read.error("num_key_value_heads", f"must divide the {heads} attention heads")
+        raise read.conflict("num_key_value_heads", f"must divide the {heads} attention heads")
     if head_width % 2 or not head_width:
-        raise read.error("num_attention_heads", f"leaves heads {head_width} wide; rotary needs an even width")
+        raise read.conflict("num_attention_heads", f"leaves heads {head_width} wide; rotary needs an even width")
     qwen2, granite = family.startswith("qwen2"), family == "granitemoe"
     windowed = family == "mixtral" or ("qwen" in family and read.get("use_sliding_window", bool, False))
     bias = not qwen2 and family != "mixtral" and read.get("attention_bias", bool, False)
@@ -190,7 +204,7 @@ def read_architecture(config: Mapping[str, Any], overrides: Mapping[str, Any], o
         **_rope(read, 1e6 if family == "mixtral" else 1e4),
         **_experts(read, family, layers),
     )
-    for key in overrides.keys() - read.asked - _FIXED.keys():
+    for key in overrides.keys() - read.asked - _FIXED.keys() - {*idle_overrides(family, overrides)}:
         problem = f"a {family} model does not read this key. {suggest(key, read.asked)}"
         raise ConfigError(f"model_overrides.{key}={overrides[key]!r}: {problem}")
     return architecture

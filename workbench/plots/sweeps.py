@@ -24,6 +24,10 @@ def _described(values: dict[str, Any]) -> str:
     return ", ".join(f"{name.replace('_', '-')} {value}" for name, value in values.items())
 
 
+def _unfinished(about: dict[str, Any]) -> str:
+    return f"UNFINISHED: {about['unfinished']}." if "unfinished" in about else ""
+
+
 def dispatch(table: pd.DataFrame, about: dict[str, Any]) -> canvas.Figure:
     """Along the first axis that varies, with a row of plots for each combination of the others."""
     table = table.assign(link=table["link"].fillna("none"))
@@ -54,6 +58,7 @@ def dispatch(table: pd.DataFrame, about: dict[str, Any]) -> canvas.Figure:
         fixed = {name: table[name].iloc[0] for name in _AXES if name not in (along, *others)}
         return sheet.titled(
             f"Which dispatcher wins, by {_AXES[along]}?",
+            _unfinished(about),
             f"One MoE layer of {about['experts']} experts, forward{' and backward' if about['backward'] else ' only'};",
             f"routing {about['routing']}; {_described(fixed)}.",
             "Bytes are hidden states. The line under the points is the formula for perfectly even routing.",
@@ -85,6 +90,7 @@ def kernels(table: pd.DataFrame, about: dict[str, Any]) -> canvas.Figure:
         sheet.key({f"limited by memory ({memory})": palette.BLUE, f"limited by products ({compute})": palette.ORANGE})
         return sheet.titled(
             f"Fused kernels run {table['speedup'].min():.1f} to {table['speedup'].max():.1f} times as fast as their twins",
+            _unfinished(about),
             f"Forward and backward, measured on {about['threads']} thread(s). Largest error {table['error'].max():.0e}.",
             "Data that fits in cache can pass 100%.",
             phrases.CPU_ONLY,

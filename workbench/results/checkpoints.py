@@ -49,6 +49,7 @@ class Manifest(pydantic.BaseModel):
     config: dict[str, Any]
     model_config_json: dict[str, Any]
     template_time: datetime | None = None  # what the chat template was told, and is told again on resuming
+    template: str | None = None  # its text, since a file may change before the weights are exported
     written: float
     files: dict[str, str]  # name -> SHA-256
 
@@ -110,6 +111,12 @@ class Checkpoint:
             if not re.fullmatch(r"rank-\d+\.safetensors", name) or not file.is_file() or file_hash(file) != expected:
                 raise InputError(f"{file} is damaged or missing; name an earlier checkpoint")
         return found
+
+    def differences(self, config: dict[str, Any]) -> list[str]:
+        """The settings in which these effective values are another training, however long or split."""
+        deciding = {name for name, setting in Config.settings().items() if setting.mathematics}
+        deciding -= {"max_steps", "num_train_epochs", "resume_from_checkpoint"}
+        return sorted(name for name in deciding if self.manifest.config.get(name) != config.get(name))
 
     def fragments(self) -> dict[str, list[tuple[Any, Location]]]:
         """By "kind/name": the open file and the location of each fragment."""

@@ -10,9 +10,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from workbench.rules import cores
+from workbench import machine
 
 _PACKAGES = {"workbench": "paddle-workbench"} | {
     name: name for name in ("paddlepaddle", "paddlepaddle-gpu", "paddlenlp", "numba", "numpy", "mpi4py", "mpich")
@@ -29,8 +27,8 @@ def _fixed() -> dict[str, Any]:
     processor = platform.machine()
     with contextlib.suppress(OSError, TypeError):
         processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]  # type: ignore[index]
-    memory = psutil.virtual_memory().total
-    return found | {"system": platform.platform(), "processor": processor, "cores": cores(), "memory_bytes": memory}
+    size = {"cores": machine.cores(), "memory_bytes": machine.memory_bytes()}
+    return found | {"system": platform.platform(), "processor": processor, **size}
 
 
 def environment() -> dict[str, Any]:

@@ -8,6 +8,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from workbench.config import Config
+from workbench.errors import ImpossibleError, InputError
 from workbench.results.labels import flatten
 from workbench.results.run import Run
 from workbench.results.study import Study
@@ -82,6 +84,22 @@ def _split(runs: Sequence[Run]) -> tuple[Values, list[Values]]:
     return common, [{k: row[k] for k in row if k not in (*common, "rounds")} for row in rows]
 
 
+def _distinct(study: Study) -> list[Run]:
+    """A configuration that was run afresh counts once."""
+    return list({run.key: run for run in study}.values())
+
+
+def _possible(common: Values, own: list[Values]) -> Values:
+    """A base may need the first run's values to be valid at all: tensor_parallel_degree=2 with ranks=[2, 4]."""
+    try:
+        Config(**common)
+    except ImpossibleError:
+        return common | {name: value for name, value in own[0].items() if all(name in row for row in own)}
+    except InputError:  # such as a registered name, which is not known here
+        pass
+    return common
+
+
 def _registered(study: Study) -> list[str]:
     """The user's own code that the runs called."""
     return list(dict.fromkeys(f"{row['kind']} {row['name']!r}" for run in study for row in run.registered))
@@ -102,11 +120,11 @@ def python_source(study: Study) -> str:
     """A cell that makes the study again, and leaves it in `study`."""
     if not study.runs:
         return ""
-    common, own = _split(study.runs)
+    common, own = _split(runs := _distinct(study))
     groups: dict[tuple[str, ...], list[Values]] = {}  # real runs under (), forecasts under their arguments
-    for run, values in zip(study, own, strict=True):
+    for run, values in zip(runs, own, strict=True):
         groups.setdefault(_scenario(run) if run.basis == "modelled" else (), []).append(values)
-    lines = [f"# First register the {code}." for code in _registered(study)] + [_base(common).rstrip()]
+    lines = [f"# First register the {code}." for code in _registered(study)] + [_base(_possible(common, own)).rstrip()]
     for place, (scenario, rows) in enumerate(groups.items()):
         if found := design_of(rows):
             fixed = _keywords({name: value for name, value in rows[0].items() if name not in found[0]})
@@ -136,7 +154,7 @@ def shell_command(study: Study) -> str | None:
     """None if no one command gives these runs: they are not a whole design, or need registered code."""
     if not study.runs or _registered(study) or any(run.basis == "modelled" for run in study):
         return None
-    common, own = _split(study.runs)
+    common, own = _split(_distinct(study))
     if not (found := design_of(own)):
         return None
     axes, design = found

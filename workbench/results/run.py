@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import pydantic
 import pydantic_core
+
+from workbench.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -194,3 +196,10 @@ class Run(pydantic.BaseModel):
         from workbench.report.static import run_html
 
         return run_html(self)
+
+
+def last_recording(runs: Iterable[Any]) -> Run:
+    """The last run that recorded its routing; a finished one, if there is any."""
+    if not (recorded := [run for run in runs if isinstance(run, Run) and "routing" in run.arrays]):
+        raise InputError("routing: no recorded routing there; train a MoE model with record_routing=True")
+    return max(reversed(recorded), key=lambda run: run.status == "ok")

@@ -1,4 +1,4 @@
-"""A study's folder: one file for each run and each timing round, written whole and never changed.
+"""A study's folder: one file for each run and each timing round, each written whole.
 
 Since no file is shared, any number of notebooks can write to one folder. See docs/results.md.
 """

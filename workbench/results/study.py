@@ -111,9 +111,21 @@ class Study:
         """Short, distinct names that mention only those settings."""
         return labels.name_runs(self.runs, self.settings)
 
+    @functools.cached_property
+    def _attendance(self) -> dict[str, int]:
+        """How many of the finished runs each round holds."""
+        finished = {run.id for run in self.runs if run.status == "ok"}
+        return {entry.id: len(finished & entry.timings.keys()) for entry in self.rounds}
+
+    def _shared_rounds(self, *runs: Run) -> list[dict[str, Timing]]:
+        return [entry.timings for entry in self.rounds if all(run.id in entry.timings for run in runs)]
+
     def timing(self, run: Run) -> Timing | None:
         """From the timing rounds if there are any, else from the run's own steps after warm-up."""
-        if timed := [entry.timings[run.id] for entry in self.rounds if run.id in entry.timings]:
+        if own := [entry for entry in self.rounds if run.id in entry.timings]:
+            # Runs that were timed again beside a newcomer drop their earlier rounds, whose drift it did not share.
+            most = max(self._attendance[entry.id] for entry in own)
+            timed = [entry.timings[run.id] for entry in own if self._attendance[entry.id] == most]
             return Timing(
                 seconds=[value for timing in timed for value in timing.seconds],
                 tokens=[value for timing in timed for value in timing.tokens],
@@ -138,6 +150,10 @@ class Study:
             kin = [other for other in candidates if (other.basis == "modelled") == (run.basis == "modelled")]
             same = [other for other in dict.fromkeys(kin) if other.mathematics == run.mathematics]
             baseline = (same if len(same) > 1 else kin or [run])[0]
+            if baseline != self.baseline and not self._shared_rounds(baseline, run):
+                # If the baseline was run afresh, take the repeat that this run was timed beside.
+                repeats = (other for other in kin if other.key == baseline.key)
+                baseline = next((other for other in repeats if self._shared_rounds(other, run)), baseline)
             if run.status != "ok":
                 verdict = parity.Parity(
                     "not comparable", reason=f"the run {'failed' if run.status == 'failed' else 'was stopped'}"
@@ -159,7 +175,7 @@ class Study:
             return None
         if baseline is run:
             return Speedup(1.0, 1.0, 1.0)
-        shared = [entry.timings for entry in self.rounds if {baseline.id, run.id} <= entry.timings.keys()]
+        shared = self._shared_rounds(baseline, run)
         if len(shared) < 5:
             return Speedup(theirs.step_seconds / ours.step_seconds)
         return speedup(*([timings[which.id].step_seconds for timings in shared] for which in (baseline, run)))

@@ -13,6 +13,7 @@ from workbench.files import digest, user_path
 from workbench.results import store
 from workbench.results.run import Run
 from workbench.results.study import Round, Study
+from workbench.runner import interrupts
 from workbench.runner import pool as pools
 from workbench.runner.collector import Collector
 from workbench.runner.job import Job
@@ -104,6 +105,17 @@ class Experiment:
                 self._tell("stopped", changed=False)
                 return self.study
         try:
+            with interrupts.stopping(self.stop, f"what was finished is saved in {self.folder}"):
+                self._carry_out(jobs)
+        except KeyboardInterrupt:
+            pools.shutdown()
+            raise
+        finally:
+            pools.turn.release()
+        return self.study
+
+    def _carry_out(self, jobs: list[Job]) -> None:
+        try:
             self._reuse(jobs)
             self._began = time.time()
             for index, job in enumerate(jobs):
@@ -115,12 +127,6 @@ class Experiment:
         except pools.StoppedError:
             pools.shutdown()
             self._tell("stopped")
-        except KeyboardInterrupt:
-            pools.shutdown()
-            raise
-        finally:
-            pools.turn.release()
-        return self.study
 
     def _tell(self, stage: str, changed: bool = True) -> None:
         progress, fresh_steps = self.progress, self.progress.done - self._reused
@@ -199,12 +205,19 @@ class Experiment:
                 if isinstance(error, pools.StoppedError):
                     raise error
                 if error:
-                    self._notices.append(f"Run {timed.pop(index)} failed in timing round {complete + 1}: {error}")
+                    del timed[index]
+                    self._fail(index, f"in timing round {complete + 1}, {error}", collector.log)
                 else:
                     timings[timed[index]] = round_timing(collector)
             self._rounds.append(Round(id=f"{time.time_ns()}-{uuid.uuid4().hex[:6]}", timings=timings))
             store.write_round(self.folder, self._rounds[-1])
             self._tell("timing")
+
+    def _fail(self, index: int, error: str, log: str) -> None:
+        """A run that had trained keeps what it recorded, but is no one's baseline, and is run again next time."""
+        run = self._runs[index]
+        self._runs[index] = run.model_copy(update={"status": "failed", "error": error, "log": run.log + log})
+        store.write_run(self.folder, self._runs[index])
 
 
 def _replayed(job: Job) -> list[int]:

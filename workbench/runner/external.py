@@ -4,6 +4,7 @@ Each rank works in its own process and keeps its events. At the end they go to r
 saves the same record as a notebook would.
 """
 
+import json
 import os
 import socket
 import sys
@@ -58,7 +59,8 @@ def _job(config: Config, launcher: Launcher) -> Job:
         "stall_seconds": Config().stall_seconds,  # nobody watches; a saved config holds the default
     }.items():
         if config.given().get(field, value) != value:
-            raise refuse(field, getattr(config, field), f"under {launcher.name} it is not yours to set. Leave it out")
+            fix = "Leave it out" + f", or --set {field}={value}" * (value is not None)
+            raise refuse(field, getattr(config, field), f"under {launcher.name} it is not yours to set. {fix}")
     if launcher.local_size < launcher.size and (config.link or config.intra_node_link):
         raise refuse("link", config.link or config.intra_node_link, "links are emulated on one machine only")
     asked = os.environ.get("OMP_NUM_THREADS", "")
@@ -75,8 +77,7 @@ def run(config: Config, launcher: Launcher) -> Run | None:
     """Returns the run on rank 0, and None on the others."""
     job = _job(config, launcher)
     c = job.resolved.config
-    folder = user_path(c.output_dir or f"runs/run-{job.key()[:8]}").resolve()
-    store.check_writable(folder)
+    store.check_writable(user_path(c.output_dir or "runs"))
     process.prepare(c.threads or 1)
     sys.stdout.flush()
     results = os.dup(1)
@@ -88,8 +89,10 @@ def run(config: Config, launcher: Launcher) -> Run | None:
     worker = Worker(c.backend, c.device, events.append, threading.Event())
     if not worker.engine or worker.engine.size != launcher.size:
         raise refuse("ranks", launcher.size, f"this MPI library did not join the ranks that {launcher.name} started")
-    began = float(worker.collect(str(time.time()).encode())[0])
-    run_id = store.name_run(job.key(), f"{int(began * 1000) % 16**6:06x}")
+    # Rank 0 names the run, since a key depends on the host.
+    began, key = json.loads(worker.collect(json.dumps([time.time(), job.key()]).encode())[0])
+    run_id = store.name_run(key, f"{int(began * 1000) % 16**6:06x}")
+    folder = user_path(c.output_dir or f"runs/run-{key[:8]}").resolve()
     try:
         events.append(worker.run(job.message("train", checkpoints=str(folder / "checkpoints" / run_id))))
     except Exception:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -67,16 +68,14 @@ class Job:
         found |= dict.fromkeys(["columns", "chat_template", "eval_data"])
         found["data"] = checkpoints.data_hash(self.schedule, self.schedule.steps)
         found["resume_from_checkpoint"] = self.resume and self.resume.manifest.id
-        return found | {
-            "loss source": [row["entry"]["source"] for row in self.resolved.registered() if row["kind"] == "loss"]
-        }
+        return found | {"loss source": [row["entry"]["source"] for row in self.resolved.code if row["kind"] == "loss"]}
 
     def key(self) -> str:
         """Equal for two runs if one can stand for the other."""
         values = self.resolved.values() | {"output_dir": None, "rounds": None}
         here = {name: value for name, value in environment().items() if name != "date"}
         tokens = self._hash(*self.arrays)
-        return digest([values, self.mathematics(), self.source.fingerprint(), tokens, self.resolved.registered(), here])
+        return digest([values, self.mathematics(), self.source.fingerprint(), tokens, self.resolved.code, here])
 
     def data_summary(self) -> dict[str, Any]:
         train = datasets_of(self.resolved.config)[0]
@@ -92,11 +91,30 @@ class Job:
             "cut_tokens": int(sum(cuts)),
         }
 
+    def notices(self) -> Iterator[str]:
+        """What the user should know of the data and of the checkpoint."""
+        for name, dataset in zip(("data", "eval_data"), datasets_of(self.resolved.config), strict=False):
+            yield from (f"In {name}, {note}." for note in dataset.notes)
+            if dataset.skipped:
+                where = " of eval_data" * (name == "eval_data")
+                yield f"{len(dataset.skipped)} pair(s){where} were skipped, the first at {': '.join(dataset.skipped[0])}."
+        if len(held_out := self.schedule.held_out):
+            tokens = [tuple(part.tobytes() for part in example[:3]) for example in self.schedule.examples]
+            trained = {tokens[index] for index in self.schedule.seen(self.schedule.steps)}
+            if leaked := sum(tokens[index] in trained for index in held_out):
+                yield (
+                    f"{leaked} of the {len(held_out)} held-out pairs were also trained on. A folder or a hub name "
+                    "gives its training split, so for eval_data name the test file or split."
+                )
+        if self.resume and (changed := self.resume.differences(self.resolved.config.model_dump(mode="json"))):
+            then = ", ".join(f"{name}={self.resume.manifest.config.get(name)!r}" for name in changed)
+            yield f"It resumed from {self.resume.folder}, which was trained with {then}."
+
     @functools.cached_property
     def _reference_file(self) -> Path:
         c = self.resolved.config
         decided_by = [self.origin, self.source.fingerprint(), self._hash("ids", "lengths"), c.dtype, c.device]
-        code = [row for row in self.resolved.registered() if row["kind"] != "loss"]
+        code = [row for row in self.resolved.code if row["kind"] != "loss"]
         return cache_dir("reference") / f"{digest([decided_by, code, environment()['workbench']])}.safetensors"
 
     def keep_reference(self, values: Array) -> None:
@@ -118,6 +136,7 @@ class Job:
             "origin": self.origin,
             "model_config": self.source.config,
             "template_time": self.tokenizer.now.isoformat(),
+            "template": self.tokenizer.template,
         }
         return order(f"training.{module}:{task}", self.resolved, defaults | values, arrays)
 
@@ -127,7 +146,7 @@ def order(kind: str, resolved: Resolved, values: dict[str, Any], arrays: dict[st
     common = {
         "config": resolved.config.given(),
         "architecture": dataclasses.asdict(resolved.architecture),
-        "registered": resolved.registered(),
+        "registered": resolved.code,
         "weight_files": [],
     }
     return Message(kind, common | values, arrays or {})

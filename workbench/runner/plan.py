@@ -7,11 +7,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-import psutil
-
 from workbench.config import Config
 from workbench.errors import ConfigError, ImpossibleError, impossible, refuse, suggest
 from workbench.files import digest
+from workbench.machine import memory_bytes
 from workbench.rules import Resolved, needs_reference, refuse_unread, resolve
 
 Design = Literal["grid", "one-at-a-time", "cumulative"]
@@ -94,7 +93,7 @@ def _check_machine(resolved: Resolved, trains: bool) -> None:
             raise impossible("device", "gpu", "needs paddlepaddle-gpu, installed in place of paddlepaddle")
     elif not c.hosts:
         weights = least_memory(resolved) if trains else 4.0 * resolved.architecture.parameters
-        needed, there = weights + c.ranks * IDLE_RANK_BYTES, psutil.virtual_memory().total
+        needed, there = weights + c.ranks * IDLE_RANK_BYTES, memory_bytes()
         if needed > there:
             problem = (
                 f"on {c.ranks} rank(s) needs at least {needed / 1e9:.1f} GB, and this machine has {there / 1e9:.1f}"
@@ -135,5 +134,5 @@ def make_plan(
             raise refuse(name, values, "belongs to the whole study; give all its Configs the same one")
     distinct: dict[str, Resolved] = {}
     for resolved in possible:  # once the toggles have their values, `fused` decides nothing more
-        distinct.setdefault(digest([resolved.values() | {"fused": None}, resolved.registered()]), resolved)
+        distinct.setdefault(digest([resolved.values() | {"fused": None}, resolved.code]), resolved)
     return Plan(list(distinct.values()), refused, len(possible) - len(distinct))

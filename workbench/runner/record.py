@@ -22,9 +22,7 @@ def record(
     effective: dict[str, Any],
 ) -> Run:
     resolved, c, data = job.resolved, job.resolved.config, job.data_summary()
-    notices = list(resolved.notices)
-    if data["skipped"]:
-        notices.append(f"{data['skipped']} pair(s) were skipped, the first at {data['first_skipped'][0]}.")
+    notices = [*resolved.notices, *job.notices()]
     if data["cut_pairs"]:
         notices.append(f"{data['cut_pairs']} of {data['used']} pairs lost {data['cut_tokens']} tokens to max_seq_len.")
     if dropped := sum(step["dropped"] for step in collector.tables["steps"]):
@@ -46,7 +44,7 @@ def record(
         notices=notices,
         mathematics=job.mathematics(),
         implementations=collector.implementations,
-        registered=resolved.registered(),
+        registered=resolved.code,
         architecture=dataclasses.asdict(resolved.architecture),
         data=data,
         environment=environment(),

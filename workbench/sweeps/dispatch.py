@@ -14,15 +14,16 @@ from workbench import registry
 from workbench.config import Config
 from workbench.data.batches import Array
 from workbench.errors import InputError, refuse
+from workbench.machine import cores, memory_bytes
 from workbench.results import store
-from workbench.results.run import Run
+from workbench.results.run import Run, last_recording
 from workbench.results.statistics import speedup
 from workbench.results.study import Study
-from workbench.rules import Resolved, cores, resolve
+from workbench.rules import Resolved, resolve
 from workbench.runner.accounting import account
 from workbench.runner.job import order
 from workbench.runner.plan import MOST_RUNS
-from workbench.sweeps.result import Sweep, counts, events_of, listed
+from workbench.sweeps.result import Sweep, counts, events_of, gather, listed
 
 
 def uniform_volume(
@@ -63,10 +64,7 @@ def _recorded(routing: Any) -> Run | None:
         if not os.path.isdir(routing):
             raise refuse("routing", routing, "is not uniform, skewed, or the folder of a recorded run")
         routing = store.load(routing)
-    for run in routing if isinstance(routing, Study) else [routing]:
-        if isinstance(run, Run) and "routing" in run.arrays:
-            return run
-    raise InputError("routing: no recorded routing there; train a MoE model with record_routing=True")
+    return last_recording(routing if isinstance(routing, Study) else [routing])
 
 
 def sweep_dispatch(
@@ -82,8 +80,6 @@ def sweep_dispatch(
     `skew`, default 1), or a run with `record_routing` or its folder, whose shape is then the default
     and whose layers are replayed one a round. Speed-ups are against the first dispatcher.
     """
-    import pandas as pd
-
     run, total = _recorded(routing), counts("experts", 24 if experts is None else experts)[0]
     shape: dict[str, Any] = (
         run.architecture
@@ -109,10 +105,11 @@ def sweep_dispatch(
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     if len(points) > MOST_RUNS:
         raise InputError(f"{len(points)} combinations are more than the limit of {MOST_RUNS}")
+    drawn = f"skewed ({skew:g})" if skew else "uniform"
     about: dict[str, Any] = {
         "experts": shape["experts"],
         "expert_width": shape["expert_width"] if expert_width is None else expert_width,
-        "routing": f"replayed from {run.config['model']}" if run else f"skewed ({skew:g})" if skew else "uniform",
+        "routing": f"replayed from {run.config['model']}, run {run.id}" if run else drawn,
         "backward": backward,
         "capacity_factor": capacity_factor,
     }
@@ -121,17 +118,17 @@ def sweep_dispatch(
     if capacity_factor is not None and all("capacity_factor" in one.unused for one in layers[0]):
         raise refuse("capacity_factor", capacity_factor, "none of these dispatchers reads it. Leave it out")
 
-    rows: list[dict[str, Any]] = []
-    for number, (point, each) in enumerate(zip(points, layers, strict=True), 1):
-        if say:
-            say(f"Combination {number} of {len(points)}")
-        if run:
-            choices = replayed_routing(run, point["ranks"], point["tokens"])
-        else:
-            choices = drawn_routing((rounds, point["ranks"], point["tokens"]), about["experts"], point["top_k"], skew)
-        rows += _measure(point | {"tokens": choices.shape[2]}, each, choices, rounds, about, stop)
-    whole = dict.fromkeys(("bytes_sent", "formula_bytes", "routing_bytes"), 0)
-    return Sweep("dispatch", pd.DataFrame(rows).round(whole), about)
+    replays = [replayed_routing(run, point["ranks"], point["tokens"]) for point in points] if run else []
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for place, (point, each) in enumerate(zip(points, layers, strict=True)):
+            if say:
+                say(f"Combination {place + 1} of {len(points)}")
+            size = (rounds, point["ranks"], point["tokens"])
+            choices = replays[place] if run else drawn_routing(size, about["experts"], point["top_k"], skew)
+            yield from _measure(point | {"tokens": choices.shape[2]}, each, choices, rounds, about, stop)
+
+    return gather("dispatch", rows(), about)
 
 
 def _layer(point: dict[str, Any], dispatch: str, about: dict[str, Any]) -> Resolved:
@@ -141,7 +138,11 @@ def _layer(point: dict[str, Any], dispatch: str, about: dict[str, Any]) -> Resol
         "intermediate_size": about["expert_width"],
     }  # fmt: skip
     settings = {"ranks": point["ranks"], "link": point["link"], "capacity_factor": about["capacity_factor"]}
-    return resolve(Config(model_overrides=shape, dispatch=dispatch, **settings))
+    layer = resolve(Config(model_overrides=shape, dispatch=dispatch, **settings))
+    if (needed := 4 * layer.architecture.expert_parameters * (1 + about["backward"])) > memory_bytes():
+        problem = f"the experts need at least {needed / 1e9:.1f} GB, and this machine has {memory_bytes() / 1e9:.1f}"
+        raise refuse("hidden", point["hidden"], f"{problem}; try fewer or narrower experts, or wb.forecast")
+    return layer
 
 
 def _measure(
@@ -150,7 +151,7 @@ def _measure(
 ) -> Iterator[dict[str, Any]]:  # fmt: skip
     values = {
         "configs": [layer.config.given() for layer in layers],
-        "registered": [row for layer in layers for row in layer.registered()],
+        "registered": [row for layer in layers for row in layer.code],
         "rounds": len(choices) * math.ceil(rounds / len(choices)),  # every layer of a replay counts alike
         "backward": about["backward"],
     }
@@ -177,9 +178,11 @@ def _measure(
         yield point | {
             "link": config.link,
             "dispatch": name,
-            "bytes_sent": share * sum(call["bytes_sent"] for call in calls if call["purpose"] != "routing"),
-            "formula_bytes": 4 * even * (1 + about["backward"]),
-            "routing_bytes": share * sum(call["bytes_sent"] for call in calls if call["purpose"] == "routing"),
+            "bytes_sent": round(share * sum(call["bytes_sent"] for call in calls if call["purpose"] != "routing"), 0),
+            "formula_bytes": round(4 * even * (1 + about["backward"]), 0),
+            "routing_bytes": round(
+                share * sum(call["bytes_sent"] for call in calls if call["purpose"] == "routing"), 0
+            ),
             **{
                 key: share * sum(event[key] for events, _ in own for event in events.values())
                 for key in ("dropped", "padding")

@@ -1,14 +1,15 @@
 """Each kernel against its plain twin, beside what this machine can do."""
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from workbench.config import KERNELS, Config
 from workbench.errors import refuse, suggest
 from workbench.rules import resolve
 from workbench.runner.job import order
-from workbench.sweeps.result import Sweep, counts, events_of, listed
+from workbench.sweeps.result import Sweep, counts, events_of, gather, listed
 
 SHAPES = {
     "tiny": {"hidden": 128, "mlp": 256, "heads": 8, "kv_heads": 4, "vocab": 260},
@@ -32,8 +33,6 @@ def sweep_kernels(
     `kernels`, `tokens` and `widths` (names of `SHAPES`) take one value or a list. `config` can set
     `threads`, or name a registered kernel in its toggle to time that in place of the built-in one.
     """
-    import pandas as pd
-
     config, toggles = config or Config(), {module: toggle for toggle, module in KERNELS.items()}
     names = [KERNELS.get(name, name) for name in listed("kernels", toggles.keys() if kernels is None else kernels)]
     for field, asked, known in (("kernels", names, toggles), ("widths", listed("widths", widths), SHAPES)):
@@ -45,9 +44,10 @@ def sweep_kernels(
     for toggle in (toggle for toggle in KERNELS if getattr(config, toggle) is False):
         raise refuse(toggle, False, "would time the twin against itself. Leave it out")
     resolved, sizes, rounds = resolve(config), counts("tokens", tokens), counts("rounds", rounds)[0]
-    about, rows = machine_rates(config, stop), []
-    for width in listed("widths", widths):
-        for name in names:
+    about = machine_rates(config, stop)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for width, name in itertools.product(listed("widths", widths), names):
             if say:
                 say(f"{name} at {width}")
             values = {"kernel": name, "shape": SHAPES[width], "tokens": sizes, "rounds": rounds}
@@ -55,5 +55,6 @@ def sweep_kernels(
                 row = {"kernel": name, "widths": width, **events[0].values}
                 work, seconds = row.pop("work"), row["fused_seconds"]
                 limit = about["bytes_per_second" if row["bound"] == "memory" else "flops"]
-                rows.append(row | {"speedup": row["plain_seconds"] / seconds, "share_of_limit": work / seconds / limit})
-    return Sweep("kernels", pd.DataFrame(rows), about)
+                yield row | {"speedup": row["plain_seconds"] / seconds, "share_of_limit": work / seconds / limit}
+
+    return gather("kernels", rows(), about)

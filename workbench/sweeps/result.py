@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from workbench.errors import refuse
+from workbench.errors import RunError, refuse
 from workbench.rules import Resolved
 from workbench.runner import pool as pools
 from workbench.runner.launch import Launch
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Sweep:
     kind: Literal["dispatch", "kernels"]
     table: "pd.DataFrame"
-    about: dict[str, Any]  # what all rows share
+    about: dict[str, Any]  # what all rows share; and "unfinished", with the cause, if some rows are missing
 
     def figure(self) -> "Figure":
         from workbench.plots import sweeps
@@ -32,6 +32,21 @@ class Sweep:
 
     def _repr_png_(self) -> Any:
         return self.figure()._repr_png_()  # type: ignore[attr-defined]
+
+
+def gather(kind: Literal["dispatch", "kernels"], rows: Iterable[dict[str, Any]], about: dict[str, Any]) -> Sweep:
+    """A stop or a failure keeps the rows that were measured before it."""
+    import pandas as pd
+
+    kept = []
+    try:
+        for row in rows:
+            kept.append(row)
+    except (pools.StoppedError, RunError) as error:
+        if not kept:
+            raise
+        about = about | {"unfinished": str(error).removesuffix(".") or "it was stopped"}
+    return Sweep(kind, pd.DataFrame(kept), about)
 
 
 def listed(name: str, values: Any) -> list[Any]:

@@ -72,6 +72,7 @@ def _finish(task: Task, draft: Path, step: int) -> None:
         config=task.config.model_dump(mode="json"),
         model_config_json=task.job["model_config"],
         template_time=task.job["template_time"],
+        template=task.job["template"],
         written=time.time(),
         files={path.name: checkpoints.file_hash(path) for path in sorted(draft.glob("rank-*.safetensors"))},
     ).model_dump(mode="json")

@@ -9,10 +9,10 @@ import ipywidgets as widgets
 
 from workbench.config import Config
 from workbench.errors import InputError, suggest
+from workbench.machine import cores
 from workbench.parallel.grid import Grid
 from workbench.plots import rank_grid
 from workbench.registry import LOSSES
-from workbench.rules import cores
 from workbench.runner.plan import DESIGNS, Design, join_axes
 from workbench.settings import GROUPS
 from workbench.ui import background, markup, shell

@@ -107,10 +107,7 @@ def _idle(base: Config, axes: Values, design: Design) -> dict[str, str]:
         with contextlib.suppress(ImpossibleError):
             config = base.replace(**changes)
             off = rules.unavailable(config)
-            try:
-                resolved = rules.resolve(config.replace(**dict.fromkeys(off)))
-            except InputError:  # a dense model refuses top-k, where it would leave a setting unused
-                resolved = rules.resolve(config.replace(**dict.fromkeys([*off, TOP_K])))
+            resolved = rules.resolve(config.replace(**dict.fromkeys(off)))
             dense = {} if resolved.architecture.experts else {TOP_K: "the model has no experts"}
             reasons.append(off | resolved.unused | dense)
     return {name: why for name, why in (reasons or [{}])[0].items() if all(name in own for own in reasons)}
