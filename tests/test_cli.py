@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from workbench import cli
+from workbench.commands import doctor
 from workbench.commands.inspect import reference
 from workbench.machine import cores
 
@@ -106,3 +107,8 @@ def test_a_run_says_what_limits_its_figures(workbench):
     _, said = workbench("run", *QUICK, *data, "--set", "model=tiny-dense")
     for words in ("is not UTF-8", "of eval_data were skipped", "1 of the 1 held-out pairs were also", "oversubscribed"):
         assert words in said
+
+
+def test_verifying_a_missing_gpu_is_a_failed_check():
+    (check,) = doctor._parity("gpu")
+    assert not check.ok and "paddlepaddle-gpu" in check.found

@@ -1,5 +1,6 @@
 """`wb.register`, and the examples of docs/extending.md as a notebook would run them."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import workbench as wb
 from support import assert_one_rank_gradient, finished, sent
 from workbench.parallel.dispatch import alltoallv
+from workbench.portable import source_of
 from workbench.runner.experiment import Experiment
 from workbench.runner.plan import make_plan
 
@@ -133,3 +135,22 @@ def test_a_study_under_way_keeps_the_code_that_it_began_with(cell):
     cell(source.format(5))
     (run,) = Experiment(plan, ablation=False).run()
     assert run.steps["loss"].tolist() == [3] and "+ 3" in run.registered[0]["entry"]["source"]
+
+
+def test_a_reloaded_file_sends_its_new_source(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for factor in ("2", "30"):
+        (tmp_path / "my_losses.py").write_text(f"def mine(s):\n    return {factor} * s.margin\n")
+        importlib.invalidate_caches()
+        assert f"return {factor} *" in source_of(importlib.reload(importlib.import_module("my_losses")).mine)
+
+
+def test_names_are_followed_scope_by_scope(cell):
+    names = cell(
+        "scale = 0.5\ndef shadowed(s: 'Unknown'):\n    f = lambda x, scale: x * scale\n    return f(s, scale)\n"
+        "def early(s): return defined_below(s)"
+    )
+    exec(source_of(names["shadowed"]), alone := {})
+    assert alone["shadowed"](4) == 2
+    with pytest.raises(wb.InputError, match="defined_below, which is not defined yet"):
+        wb.register("loss", names["early"])

@@ -121,7 +121,7 @@ def load_config(path: str | os.PathLike[str] | None, /, **changes: Any) -> Confi
         from workbench.handoff.launch_import import is_launch_file, read_launch_file
 
         if is_launch_file(values):
-            config, left = read_launch_file(values, changes.get("ranks"))
+            config, left = read_launch_file(values, changes)
             values = config.given()
             if left:
                 warnings.warn(f"Not carried over from {path}:\n  " + "\n  ".join(left), stacklevel=2)

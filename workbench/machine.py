@@ -18,10 +18,18 @@ def _numbers(*files: str) -> list[int]:
     return list(map(int, words)) if all(word.isdecimal() for word in words) else []
 
 
-def cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _within_quota(count: int) -> int:
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")  # cgroup v2, or v1
-    return min(allowed, math.ceil(quota[0] / quota[1])) if quota else allowed
+    return min(count, math.ceil(quota[0] / quota[1])) if quota else count
+
+
+def host_cores() -> int:
+    """Whichever of them this process is pinned to."""
+    return _within_quota(os.cpu_count() or 1)
+
+
+def cores() -> int:
+    return _within_quota(len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else host_cores()
 
 
 def memory_bytes() -> int:

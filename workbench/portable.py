@@ -6,8 +6,10 @@ source, and plain constants as literals.
 """
 
 import ast
+import builtins
 import inspect
 import linecache
+import symtable
 import sys
 import sysconfig
 import textwrap
@@ -39,6 +41,7 @@ def _definition(thing: Any) -> ast.FunctionDef | ast.ClassDef:
     """Found through a function's code, because `inspect` cannot locate a class written in a cell."""
     for function in _functions(thing):
         code = function.__code__
+        linecache.checkcache(code.co_filename)  # the file may have been edited and reloaded
         text = "".join(linecache.getlines(code.co_filename, function.__globals__))
         for node in ast.walk(ast.parse(textwrap.dedent(text))):
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == thing.__name__:
@@ -59,11 +62,21 @@ def _scope(thing: Any) -> dict[str, Any]:
 
 def _outside_names(node: ast.AST) -> list[str]:
     """The names that a definition reads and does not bind itself."""
-    nodes = list(ast.walk(node))
-    bound = {n.arg for n in nodes if isinstance(n, ast.arg)}
-    bound |= {(n.asname or n.name).split(".")[0] for n in nodes if isinstance(n, ast.alias)}
-    bound |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    return sorted({n.id for n in nodes if isinstance(n, ast.Name)} - bound)
+    tables, names = [symtable.symtable(ast.unparse(node), "", "exec")], set[str]()
+    while tables:
+        table = tables.pop()
+        names |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+        tables += table.get_children()
+    return sorted(names)
+
+
+def _drop_annotations(node: ast.AST) -> None:
+    """They may name what was imported only for a type checker."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.arg):
+            part.annotation = None
+        elif isinstance(part, ast.FunctionDef):
+            part.returns = None
 
 
 def _name_defaults(thing: Any, node: ast.FunctionDef | ast.ClassDef) -> dict[str, Any]:
@@ -91,7 +104,7 @@ def source_of(function: Callable[..., Any]) -> str:
     seen: dict[str, Any] = {function.__name__: function}
 
     def define(thing: Any) -> None:
-        node = _definition(thing)
+        _drop_annotations(node := _definition(thing))
         scope = _scope(thing) | _name_defaults(thing, node)
         for name in _outside_names(node):
             if name in scope and name not in seen:
@@ -99,6 +112,8 @@ def source_of(function: Callable[..., Any]) -> str:
                 bring(name, scope[name])
             elif name in scope and scope[name] is not seen[name] and name != function.__name__:
                 raise InputError(f"{function.__name__} uses two different things named {name}; rename one")
+            elif name not in scope and name not in seen and not hasattr(builtins, name):
+                raise InputError(f"{function.__name__} uses {name}, which is not defined yet; define it further up")
         parts.append(ast.unparse(node))
 
     def bring(name: str, value: Any) -> None:

@@ -211,3 +211,24 @@ def test_public_transcripts(shared):
     assert sorted(s.reason for s in dataset.skipped) == ["a reply is empty"] * 4 + ["the replies are identical"] * 2
     assert sum("\n\nAssistant:" in p.chosen_text + p.rejected_text for p in dataset.pairs) == 9
     assert all(p in dataset.pairs[:100] for p in read_pairs(str(shared / "preferences/hh_bench_32.jsonl")).pairs)
+
+
+def only_pair(record, tmp_path):
+    (path := tmp_path / "one.jsonl").write_text(json.dumps(record))
+    (pair,) = read_pairs(str(path)).pairs
+    return pair
+
+
+@pytest.mark.parametrize("role", ["model", "Assistant", "bot"])
+def test_quoted_messages_take_every_spelling_of_a_role(role, tmp_path):
+    record = {"prompt": "Sky colour?", **{side: repr([said(role, text)]) for side, text in TEXTS.items()}}
+    assert only_pair(record, tmp_path).chosen == [GOOD]
+
+
+def test_a_quoted_conversation_that_is_cut_off_is_refused(tmp_path):
+    with pytest.raises(InputError, match="valid JSON"):
+        only_pair({side: repr(messages)[:-4] for side, messages in WHOLE.items()}, tmp_path)
+
+
+def test_an_alpaca_prompt_beside_whole_conversations_appears_once(tmp_path):
+    assert only_pair({"instruction": "Sky", "input": "colour?", **WHOLE}, tmp_path).prompt == [ASK]

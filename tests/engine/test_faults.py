@@ -82,6 +82,9 @@ def test_a_rank_that_dies_in_a_timing_round_fails_its_run_and_the_others_keep_th
         assert [run.status for run in study] == ["failed", "ok", "ok"]
         assert "in timing round 2, rank 0 was killed" in study[0].error and len(study[0].steps) == 1
         assert (study.comparisons[2].baseline, study.comparisons[2].speedup.rounds) == (study[1], 5)
+    again = Experiment(plan).run()
+    assert again.runs == study.runs and [run.status for run in wb.load("study")] == ["ok"] * 3
+    assert again.comparisons[2].baseline == again[0] and again.comparisons[2].speedup.rounds == 5
 
 
 def test_a_non_finite_loss_names_its_step():

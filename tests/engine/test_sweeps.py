@@ -8,6 +8,7 @@ from support import finished
 from workbench import registry
 from workbench.config import KERNELS
 from workbench.sweeps.dispatch import drawn_routing
+from workbench.sweeps.result import gather
 from workbench.ui import DispatchSweep
 
 SMALL = {"hidden": 32, "expert_width": 16, "rounds": 5}
@@ -49,6 +50,20 @@ def test_a_stopped_sweep_keeps_what_it_measured():
     )
     assert sweep.table["top_k"].tolist() == [1] and sweep.about["unfinished"] == "it was stopped"
     assert any("UNFINISHED" in text.get_text() for text in sweep.figure().texts)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"), [(wb.RunError("rank 1 stalled"), "rank 1 stalled"), (KeyboardInterrupt(), "it was stopped")]
+)
+def test_a_sweep_that_breaks_off_warns_and_keeps_its_rows(error, cause):
+    def rows(count):
+        yield from [{"seconds": 1}] * count
+        raise error
+
+    with pytest.warns(UserWarning, match=f"unfinished: {cause}"):
+        assert len(gather("kernels", rows(2), {}).table) == 2
+    with pytest.raises(type(error)):
+        gather("kernels", rows(0), {})
 
 
 def test_replay_counts_the_last_recordings_tokens():

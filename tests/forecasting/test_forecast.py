@@ -261,6 +261,8 @@ def test_a_hosts_ranks_share_its_memory():
     host = h100.model_copy(update={"device": "cpu", "rates": {"1": h100.rates["float32"]}, "memory_bytes": 24e9})
     study = wb.forecast(wb.Config(threads=1), hardware=host, ranks=[1, 4])
     assert [run.forecast["memory_limit_bytes"] for run in study] == [24e9, 6e9]
+    (cluster,) = wb.forecast(wb.Config(threads=1, ranks=8, ranks_per_node=2), hardware=host)
+    assert cluster.forecast["memory_limit_bytes"] == 12e9
 
 
 @pytest.mark.parametrize("ranks", [["--best", "16"], ["--vary", "ranks=8,16"]])

@@ -37,16 +37,16 @@ def written(config):
 
 def test_reading_carries_over_or_reports():
     assert is_launch_file(THEIRS) and not is_launch_file({"model": "tiny-moe", "beta": 0.1})
-    config, notes = read_launch_file(THEIRS, ranks=4)
+    config, notes = read_launch_file(THEIRS)
     assert config.given() == {
         "model": "tiny-dense", "data": "train.jsonl", "eval_data": "dev.jsonl", "eval_steps": 50,
         "pairs_per_step": 8, "micro_batches": 8, "max_steps": 100, "learning_rate": 1e-6, "warmup_steps": 10,
-        "max_seq_len": 4096, "max_prompt_len": 2048, "ranks": 4, "tensor_parallel_degree": 2,
-        "sharding": "stage1", "use_flash_attention": True, "beta": 0.2, "loss_type": "simpo",
+        "max_seq_len": 4096, "max_prompt_len": 2048, "ranks": 2, "tensor_parallel_degree": 2,
+        "use_flash_attention": True, "beta": 0.2, "loss_type": "simpo",
         "seed": 42, "lr_scheduler_type": "linear", "chat_template": "none",
     }  # fmt: skip
     assert {note.partition("=")[0] for note in notes[1:]} == {
-        "bf16", "save_steps", "num_train_epochs", "reference_free", "lora_rank", "unified_checkpoint",
+        "bf16", "save_steps", "num_train_epochs", "reference_free", "lora_rank", "unified_checkpoint", "sharding",
     }  # fmt: skip
     refuse_unread([resolve(config)])
 
@@ -170,7 +170,10 @@ def test_only_an_untouched_export_is_replaced(name):
 
 def test_sharding_is_carried_over_if_there_are_ranks_to_shard_over():
     Path("theirs.json").write_text(json.dumps(THEIRS))
-    with pytest.warns(UserWarning, match="sharding='stage1': no gradient is summed"):
+    with pytest.warns(UserWarning, match="sharding='stage1': there is one data-parallel rank"):
         assert wb.load_config("theirs.json").sharding == "none"
     with pytest.warns(UserWarning, match="bf16"):
         assert wb.load_config("theirs.json", ranks=4).sharding == "stage1"
+        assert wb.load_config("theirs.json", ranks=3, tensor_parallel_degree=1).sharding == "stage1"
+    alone = wb.Config(model="tiny-dense", ranks=2, tensor_parallel_degree=2, sharding="stage1")
+    assert written(alone)[0]["sharding"] == "stage1"  # the cluster may have more

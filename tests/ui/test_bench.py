@@ -86,6 +86,12 @@ def test_the_baseline_and_the_runs_shown_reach_the_exports(bench):
     assert json.loads((bench.study.folder / f"{second.id}.trace.json").read_text())["traceEvents"]
 
 
+def test_runs_without_a_folder_export_beside_the_users_files(bench, tmp_path):
+    (tmp_path / "table.csv").write_text("mine")
+    press(Results(wb.Study(bench.study.runs), panels=["findings"]), "Export CSV")
+    assert (tmp_path / "table.csv").read_text() == "mine" and "step_seconds" in (tmp_path / "table-2.csv").read_text()
+
+
 def test_one_panel_stands_alone(bench):
     results = Results(bench.study, panels=["step_time"])
     results.wait(120)

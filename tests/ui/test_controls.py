@@ -217,3 +217,8 @@ bench = wb.Workbench()
 bench.controls._planning.wait(), bench.controls._drawing.wait()
 print(len(bench.study), {"paddle", "pandas", "matplotlib", "scipy"} & sys.modules.keys())"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "0 set()"
+
+
+def test_the_data_view_takes_a_model_too_large_to_train_here():
+    view = DataView(wb.Config(model="tiny-dense", model_overrides={"hidden_size": 2**18}))
+    assert view.config.model_overrides and "Pairs" in view._summaries()

@@ -80,7 +80,11 @@ def _parity(device: str) -> Iterator[Check]:
     """Each layout with fused kernels, against one rank with plain ones."""
     with tempfile.TemporaryDirectory() as folder:
         base = wb.Config(device=device, max_steps=2, rounds=0, output_dir=folder)
-        study = wb.ablate([base.replace(fused=False), *(base.replace(**layout) for layout in _LAYOUTS)])
+        try:
+            study = wb.ablate([base.replace(fused=False), *(base.replace(**layout) for layout in _LAYOUTS)])
+        except InputError as error:
+            yield Check("parity", False, str(error), "mend what is reported above first")
+            return
     for row, layout in zip(study.comparisons[1:], _LAYOUTS, strict=True):
         name = ", ".join(f"{key}={value}" for key, value in layout.items()) or "fused kernels"
         same = row.parity.verdict == "same"

@@ -7,7 +7,7 @@ import typer
 
 from workbench.commands.options import AsJson, Sets, check_output, config_from, note, print_json, print_table
 from workbench.config_text import parse_axis
-from workbench.errors import InputError, RunError
+from workbench.errors import InputError
 from workbench.sweeps.dispatch import sweep_dispatch
 from workbench.sweeps.kernels import SHAPES, sweep_kernels
 from workbench.sweeps.result import Sweep
@@ -34,7 +34,7 @@ def _show(sweep: Sweep, as_json: bool, plot: Path | None) -> None:
     if plot:
         sweep.figure().savefig(plot)
     if "unfinished" in sweep.about:
-        raise RunError(f"the sweep is unfinished: {sweep.about['unfinished']}")
+        raise typer.Exit(1)
 
 
 def dispatch(

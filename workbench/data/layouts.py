@@ -124,7 +124,8 @@ def _alpaca(record: Record, instruction: Any, chosen: Any, rejected: Any) -> Sid
         raise unexpected(history, "history as [question, answer] pairs")
     question = "\n".join(filter(None, [as_text(instruction), as_text(record.get("input"))]))
     texts = [text for exchange in history for text in exchange]
-    return _conversation(record, _alternating([*texts, question], ("user", "assistant")), chosen, rejected)
+    prompt = _alternating([*texts, question], ("user", "assistant")) if texts else question
+    return _conversation(record, prompt, chosen, rejected)
 
 
 def _openai(record: Record, request: Any, chosen: Any, rejected: Any) -> Sides:

@@ -18,9 +18,9 @@ _SPELLINGS = {
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _KEPT = ("name", "tool_call_id", "reasoning_content")  # chat templates read these
-_QUOTED_MESSAGES = re.compile(
-    r"""(?s)\s*\[?\s*\{.*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|function_call)["']"""
-)
+_SPEAKER = r"""["'](role|from)["']\s*:\s*["']({})["']"""
+_QUOTED_MESSAGES = re.compile(r"(?is)\s*\[?\s*\{.*?" + _SPEAKER.format("|".join(_ROLES)))
+_USER_TURN = re.compile("(?i)" + _SPEAKER.format("|".join(_SPELLINGS["user"])))
 
 
 def unexpected(value: Any, wanted: str) -> InputError:
@@ -75,8 +75,8 @@ def as_messages(value: Any, role: str) -> list[Message]:
     """Messages, one message, or bare text, which is one turn of `role`."""
     if isinstance(value, str) and _QUOTED_MESSAGES.match(value):
         value = unquote(value)
-        # Only a prompt is held to this, since a reply may be broken JSON on purpose.
-        if isinstance(value, str) and value.startswith("[") and role == "user":
+        # A reply may be broken JSON on purpose, so only a prompt or a whole conversation is held to this.
+        if isinstance(value, str) and value.startswith("[") and (role == "user" or _USER_TURN.search(value)):
             raise unexpected(value, "the messages in this text to be valid JSON")
     items = as_list(value)
     if len(items) > 1 and not all(isinstance(item, dict) for item in items):

@@ -100,6 +100,7 @@ def calibration_configs(ranks: int = 2, hosts: Sequence[str] | None = None) -> I
         (64, 6, 64, 1, 20, {}),
         (64, 1, 0, 6, 50, {"use_flash_attention": False}),
         (160, 2, 0, 8, 30, {"fused": False, "use_flash_attention": True}),
+        (96, 6, 0, 32, 60, {"max_steps": 5}),  # its activations stand well clear of the idle process's drift
     ]
     for count, (hidden, layers, width, pairs, length, more) in itertools.product((1, ranks), cases):
         shape = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
@@ -110,7 +111,7 @@ def calibration_configs(ranks: int = 2, hosts: Sequence[str] | None = None) -> I
         yield Config(
             model="tiny-moe" if width else "tiny-dense", model_overrides=shape,
             record_routing=bool(width) or None, data=rows, max_seq_len=4096, pairs_per_step=len(rows),
-            max_steps=8, ranks=count, hosts=hosts if count > 1 else None, **more,
+            ranks=count, hosts=hosts if count > 1 else None, **{"max_steps": 8} | more,
         )  # fmt: skip
 
 

@@ -51,12 +51,14 @@ def divisors(number: int, most: int) -> list[int]:
     return [n for n in range(1, min(number, most) + 1) if number % n == 0]
 
 
-def _without_idle_defaults(resolved: Resolved) -> Config:
-    """`sequence_parallel=False` is met by a grid that has no use for it, where `True` asks for one that has."""
+def _without_idle(resolved: Resolved) -> Config:
+    """Less what this grid has no use for, if that was a default or `sharding`.
+
+    `sequence_parallel=False` is met by a grid without tensor parallelism, where `True` asks for one with it.
+    """
     given, fields = resolved.given, Config.model_fields
-    idle = [
-        name for name in given.model_fields_set & {*resolved.unused} if getattr(given, name) == fields[name].default
-    ]
+    unread = given.model_fields_set & resolved.unused.keys()
+    idle = [name for name in unread if name == "sharding" or getattr(given, name) == fields[name].default]
     return given.replace(**dict.fromkeys(idle)) if idle else given
 
 
@@ -80,7 +82,7 @@ class _Search:
             grid = dict(zip(free, values, strict=True))
             try:
                 resolved = self.scenario.resolve(self.base.replace(**grid))
-                refuse_unread([dataclasses.replace(resolved, given=_without_idle_defaults(resolved))])
+                refuse_unread([dataclasses.replace(resolved, given=_without_idle(resolved))])
             except ConfigError as error:
                 refusal = refusal or error
                 continue
@@ -145,7 +147,7 @@ class _Search:
         plain = Config()
         chosen = {name: value for name, value in settings.items() if value != getattr(plain, name)}
         given = self.base.replace(**chosen, device="gpu" if self.scenario.hardware.device == "gpu" else None)
-        return _without_idle_defaults(self.scenario.resolve(given))
+        return _without_idle(self.scenario.resolve(given))
 
 
 def best_layout(
@@ -165,7 +167,8 @@ def best_layout(
     best, *others = sorted(map(search.improve, guesses[:REFINED]), key=search.trial)
     if excess := search.trial(best).excess:
         problem = f"no layout fits {scenario.hardware.name}: the nearest is {amount(excess, 'bytes')} a rank over"
-        raise impossible("devices", devices, f"{problem}. Try more devices, lora=True, bfloat16 or shorter pairs")
+        fix = "more devices, bfloat16" if scenario.hardware.device == "gpu" else "fewer ranks_per_node"
+        raise impossible("devices", devices, f"{problem}. Try {fix}, lora=True or shorter pairs")
 
     rivals = {"The next best grid": others[0]} if others else {}
     if dispatchers := [name for name in search.options(best).get("dispatch", []) if name != best["dispatch"]]:

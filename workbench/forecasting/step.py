@@ -191,7 +191,8 @@ class Step:
     @property
     def memory_limit(self) -> float:
         """Of a rank. On CPUs, those of a host share its memory."""
-        return self.hardware.memory_bytes / (self.c.ranks_per_host if self.hardware.device == "cpu" else 1)
+        sharing = per_node if (per_node := self.c.ranks_per_node or 1) > 1 else self.c.ranks_per_host
+        return self.hardware.memory_bytes / (sharing if self.hardware.device == "cpu" else 1)
 
     @property
     def fits(self) -> bool:

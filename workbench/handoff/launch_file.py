@@ -78,7 +78,7 @@ def _arguments(resolved: Resolved, rows: int) -> dict[str, Any]:
         "evaluation_strategy": "steps" if c.eval_steps else "no",
         "save_strategy": "steps" if c.save_steps else "no",
         "logging_steps": 1,
-        "sharding": "stage1" if c.sharding == "stage1" else None,
+        "sharding": "stage1" if resolved.given.sharding == "stage1" else None,  # the cluster may have more ranks
     }
     # Flash attention without its flash mask would let the rejected response see the chosen one.
     masked = bool(c.use_flash_attention) and resolved.architecture.family in ("llama", "qwen2")

@@ -24,6 +24,7 @@ _THEIR_DEFAULTS = {
     "max_seq_len": 4096, "max_prompt_len": 2048, "seed": 42, "learning_rate": 5e-5,
     "lr_scheduler_type": "linear", "num_train_epochs": 1.0, "chat_template": "none",
 }  # fmt: skip
+_LAYOUT = ("ranks", "tensor_parallel_degree", "pipeline_parallel_degree")
 _NOT_READ = {
     **dict.fromkeys(["bf16", "fp16"], "on CPU the workbench computes in float32"),
     **dict.fromkeys(["save_steps", "eval_steps", "warmup_steps"], "PaddleNLP would not act on it either"),
@@ -36,8 +37,11 @@ def is_launch_file(values: Mapping[str, Any]) -> bool:
     return any(key in values for key in RENAMED)
 
 
-def read_launch_file(values: Mapping[str, Any], ranks: int | None = None) -> tuple[Config, list[str]]:
-    """The Config that trains as PaddleNLP would, and a line for each thing that was not carried over."""
+def read_launch_file(values: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> tuple[Config, list[str]]:
+    """The Config that trains as PaddleNLP would, and a line for each thing that was not carried over.
+
+    The file has no number of ranks, so the user's `changes` decide whether its sharding has any to shard over.
+    """
     left = {key: value for key, value in values.items() if value is not None}
     notes: list[str] = []
 
@@ -54,7 +58,7 @@ def read_launch_file(values: Mapping[str, Any], ranks: int | None = None) -> tup
     for key in ("max_steps", "ref_model_update_steps", "tensor_parallel_degree", "pipeline_parallel_degree"):
         found[key] = count(key, 0) or None
     tensor, pipeline = found["tensor_parallel_degree"] or 1, found["pipeline_parallel_degree"] or 1
-    found["ranks"] = ranks or tensor * pipeline
+    found["ranks"] = tensor * pipeline
     found["micro_batches"] = count("gradient_accumulation_steps", 1)
     found["pairs_per_step"] = pairs = count("per_device_train_batch_size", 8) * found["micro_batches"]
     notes.append(
@@ -71,8 +75,11 @@ def read_launch_file(values: Mapping[str, Any], ranks: int | None = None) -> tup
             found[key] = left.pop(key, None)
     if (schedule := left.get("lr_scheduler_type")) in ("linear", "cosine", "constant", "constant_with_warmup"):
         found["lr_scheduler_type"] = left.pop("lr_scheduler_type").removesuffix("_with_warmup")
-    if left.get("sharding") == "stage1":
-        found["sharding"] = left.pop("sharding")
+    sharding = left.pop("sharding") if left.get("sharding") == "stage1" else None
+    layout = Config(**{key: {**found, **(changes or {})}[key] for key in _LAYOUT})
+    if sharding and layout.ranks == layout.tensor_parallel_degree * layout.pipeline_parallel_degree:
+        notes.append(f"sharding={sharding!r}: there is one data-parallel rank; set ranks to keep it")
+        sharding = None
     if "disable_partial_send_recv" in str(left.get("pipeline_parallel_config")):
         found["partial_send_recv"] = False
     if left.pop("rslora", False) or left.get("rslora_plus"):  # a scale of 4 / √rank
@@ -95,4 +102,4 @@ def read_launch_file(values: Mapping[str, Any], ranks: int | None = None) -> tup
         for key, value in left.items()
         if value not in (False, "") and key != "do_train"
     ]
-    return config.replace(**dict.fromkeys(unused)), notes
+    return config.replace(**dict.fromkeys(unused) | {"sharding": sharding}), notes

@@ -26,6 +26,7 @@ DEFAULT_ROUNDS = 12
 FEWEST_ROUNDS = 5
 TIMED_STEPS = 3
 """In a round, after one step of warm-up."""
+_IN_A_ROUND = "in timing round"
 
 
 @dataclasses.dataclass
@@ -141,8 +142,12 @@ class Experiment:
         if self.fresh:
             return
         keys = [job.key() for job in jobs]
-        saved = store.read_folder(self.folder, keys)
-        finished = {run.key: run for run in saved.runs if run.status == "ok"}
+        saved, finished = store.read_folder(self.folder, keys), {}
+        for run in saved.runs:
+            if (run.error or "").startswith(_IN_A_ROUND) and run.key in keys:  # its training need not be repeated
+                store.write_run(self.folder, run := run.model_copy(update={"status": "ok", "error": None}))
+            if run.status == "ok":
+                finished[run.key] = run
         self._runs = {index: finished[key] for index, key in enumerate(keys) if key in finished}
         ids = {run.id for run in self._runs.values()}
         self._rounds = [entry for entry in saved.rounds if ids & entry.timings.keys()]
@@ -206,7 +211,7 @@ class Experiment:
                     raise error
                 if error:
                     del timed[index]
-                    self._fail(index, f"in timing round {complete + 1}, {error}", collector.log)
+                    self._fail(index, f"{_IN_A_ROUND} {complete + 1}, {error}", collector.log)
                 else:
                     timings[timed[index]] = round_timing(collector)
             self._rounds.append(Round(id=f"{time.time_ns()}-{uuid.uuid4().hex[:6]}", timings=timings))
@@ -214,7 +219,7 @@ class Experiment:
             self._tell("timing")
 
     def _fail(self, index: int, error: str, log: str) -> None:
-        """A run that had trained keeps what it recorded, but is no one's baseline, and is run again next time."""
+        """A run that had trained keeps what it recorded, but is no one's baseline, and is timed again next time."""
         run = self._runs[index]
         self._runs[index] = run.model_copy(update={"status": "failed", "error": error, "log": run.log + log})
         store.write_run(self.folder, self._runs[index])

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from workbench.config import Config
 from workbench.errors import RunError, refuse
 from workbench.files import user_path
+from workbench.machine import host_cores
 from workbench.results import store
 from workbench.results.run import Run
 from workbench.runner import process
@@ -64,9 +65,7 @@ def _job(config: Config, launcher: Launcher) -> Job:
     if launcher.local_size < launcher.size and (config.link or config.intra_node_link):
         raise refuse("link", config.link or config.intra_node_link, "links are emulated on one machine only")
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = config.threads or (
-        int(asked) if asked.isdecimal() else max(1, (os.cpu_count() or 1) // launcher.local_size)
-    )
+    threads = config.threads or (int(asked) if asked.isdecimal() else max(1, host_cores() // launcher.local_size))
     settled = config.replace(ranks=launcher.size, backend=launcher.backend, threads=threads)
     if launcher.local_size < launcher.size and not launcher.size % launcher.local_size:
         settled = settled.replace(ranks_per_node=config.ranks_per_node or launcher.local_size)

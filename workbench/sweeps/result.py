@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -35,17 +36,19 @@ class Sweep:
 
 
 def gather(kind: Literal["dispatch", "kernels"], rows: Iterable[dict[str, Any]], about: dict[str, Any]) -> Sweep:
-    """A stop or a failure keeps the rows that were measured before it."""
+    """A stop, an interrupt or a failure keeps the rows that were measured before it."""
     import pandas as pd
 
     kept = []
     try:
         for row in rows:
             kept.append(row)
-    except (pools.StoppedError, RunError) as error:
+    except (pools.StoppedError, KeyboardInterrupt, RunError) as error:
         if not kept:
             raise
         about = about | {"unfinished": str(error).removesuffix(".") or "it was stopped"}
+        if not isinstance(error, pools.StoppedError):  # whoever set `stop` knows
+            warnings.warn(f"The sweep is unfinished: {about['unfinished']}.", stacklevel=3)
     return Sweep(kind, pd.DataFrame(kept), about)
 
 

@@ -32,14 +32,14 @@ class DataView(shell.Frame):
 
     @property
     def config(self) -> Config:
-        return self._form.draft().base
+        return self._form.draft(local=False).base
 
     def _draw(self) -> None:
         self._summary.value = markup.soft("Reading…")
         self._summary.value = markup.attempt(self._summaries)
 
     def _summaries(self) -> str:
-        runs = self._form.draft().plan.runs
+        runs = self._form.draft(local=False).plan.runs
         if len(runs) > 1:
             raise InputError("This view shows one configuration; keep one value of each setting.")
         return summary_html(runs[0].config)

@@ -65,12 +65,12 @@ class Form:
         for listener in list(self.listeners):
             listener()
 
-    def draft(self) -> Draft:
-        """Raises an InputError if nothing can run. It reads the model's description, perhaps from the hub."""
+    def draft(self, *, local: bool = True) -> Draft:
+        """Raises an InputError if nothing can run (here, if `local`). It may read the model's shape from the hub."""
         values, design = self.values, self.design
         idle = _idle(*_split(values, design), design)
         base, axes = _split({name: held for name, held in values.items() if name not in idle}, design)
-        return Draft(base, axes, design, make_plan(base, axes, design), idle)
+        return Draft(base, axes, design, make_plan(base, axes, design, local=local), idle)
 
 
 def _as_json(name: str, value: Any) -> Any:

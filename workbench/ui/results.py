@@ -1,5 +1,6 @@
 """A study in tabs: findings, panels, pairs and details. Only the tab in view is drawn."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from html import escape
@@ -162,7 +163,7 @@ class Results(shell.Frame):
         from workbench.results.trace import chrome_trace
 
         run = study[self._run.value]
-        path = _folder(study) / f"{run.id}.trace.json"
+        path = _place(study, f"{run.id}.trace.json")
         write_atomically(path, chrome_trace(run).encode())
         return path, "application/json"
 
@@ -196,18 +197,22 @@ def _render(name: str, study: Study, run: str) -> str:
     return markup.figure_html(panel.draw(study, study[run] if panel.per_run else None), panel.title)
 
 
-def _folder(study: Study) -> Path:
-    return study.folder or Path.cwd()
+def _place(study: Study, name: str) -> Path:
+    """In the study's folder. Without one, in the working folder, where a file of that name is not ours to replace."""
+    if study.folder:
+        return study.folder / name
+    paths = (Path(name).with_stem(Path(name).stem + f"-{n}" * (n > 1)).absolute() for n in itertools.count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def _report(study: Study) -> tuple[Path, str]:
-    return study.report(_folder(study) / "report.html"), "text/html"
+    return study.report(_place(study, "report.html")), "text/html"
 
 
 def _table(study: Study) -> tuple[Path, str]:
     from workbench.results.tables import to_csv
 
-    write_atomically(path := _folder(study) / "table.csv", to_csv(study).encode())
+    write_atomically(path := _place(study, "table.csv"), to_csv(study).encode())
     return path, "text/csv"
 
 
