@@ -111,3 +111,9 @@ def test_step_times_come_from_the_rounds_that_all_runs_shared(make):
     study = wb.Study([a, b, c], rounds("quiet", {a: 1, b: 1}) + rounds("busy", {a: 4, b: 4, c: 3}))
     assert study.table()["step_seconds"].tolist() == [4, 4, 3]
     assert study.select([a, b]).table()["step_seconds"].tolist() == [2.5, 2.5]
+
+
+@pytest.mark.parametrize(("spread", "said"), [(0.2, True), (0.01, False)])
+def test_an_interval_too_wide_to_decide_asks_for_more_rounds(make, timed, spread, said):
+    study = timed({make({"seed": 0}): [1] * 6, make({"seed": 1}): [1 + spread, 1 - spread] * 3})
+    assert any("Timing was noisy" in sentence for sentence in study.findings()) == said

@@ -87,7 +87,7 @@ def calibrate(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the profile here as well.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a hardware profile: measure this machine (about a minute), or fit a table of timings."""
+    """Make a hardware profile: measure this machine (about two minutes), or fit a table of timings."""
     options.check_output("--output", output)
     profile = wb.calibrate(
         table, name=name, like=like, ranks=ranks, hosts=hosts.split(",") if hosts else None, say=note

@@ -33,6 +33,7 @@ from workbench.runner.record import record
 ROUNDS = 2
 """Other work on a machine only ever slows a run, so each is made again later and the faster one counts."""
 
+_STEPS = 8  # of a run whose times count
 _TABLE = ("op_name", "nccl_dtype", "num_gpus", "message_size", "latency")
 _ITEM_BYTES = {"int8": 1, "half": 2, "bfloat16": 2, "float": 4}
 _SIZES = [4**n for n in range(4, 12)]  # float32 elements: 1 KB to 16 MB
@@ -100,7 +101,7 @@ def calibration_configs(ranks: int = 2, hosts: Sequence[str] | None = None) -> I
         (64, 6, 64, 1, 20, {}),
         (64, 1, 0, 6, 50, {"use_flash_attention": False}),
         (160, 2, 0, 8, 30, {"fused": False, "use_flash_attention": True}),
-        (96, 6, 0, 32, 60, {"max_steps": 5}),  # its activations stand well clear of the idle process's drift
+        (96, 6, 0, 32, 60, {"max_steps": 3}),  # for memory alone: activations far above the idle process's drift
     ]
     for count, (hidden, layers, width, pairs, length, more) in itertools.product((1, ranks), cases):
         shape = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
@@ -111,7 +112,7 @@ def calibration_configs(ranks: int = 2, hosts: Sequence[str] | None = None) -> I
         yield Config(
             model="tiny-moe" if width else "tiny-dense", model_overrides=shape,
             record_routing=bool(width) or None, data=rows, max_seq_len=4096, pairs_per_step=len(rows),
-            ranks=count, hosts=hosts if count > 1 else None, **{"max_steps": 8} | more,
+            ranks=count, hosts=hosts if count > 1 else None, **{"max_steps": _STEPS} | more,
         )  # fmt: skip
 
 
@@ -161,9 +162,10 @@ def fit_runs(name: str, runs: Sequence[Run], timings: pd.DataFrame) -> Hardware:
         },
     )  # fmt: skip
     steps, rates = [_modelled(hardware, run) for run in runs], {}
+    timed = [(run, step) for run, step in zip(runs, steps, strict=True) if len(run.steps) >= _STEPS]
     for threads in {run.config["threads"] for run in runs}:
         work, seconds = [], []
-        for run, step in zip(runs, steps, strict=True):
+        for run, step in timed:
             phases = run.table("phases").query("step > 2").groupby("step").mean().median()
             for phase, amounts in step.work.items() if run.config["threads"] == threads else ():
                 work.append(amounts.mean(axis=1))
@@ -177,7 +179,7 @@ def fit_runs(name: str, runs: Sequence[Run], timings: pd.DataFrame) -> Hardware:
     hardware = hardware.model_copy(
         update={"rates": rates, "idle_bytes": round(idle), "activation_factor": _rounded(factor)}
     )
-    slower = [step_seconds(run) / _modelled(hardware, run).seconds for run in runs if run.config["ranks"] > 1]
+    slower = [step_seconds(run) / _modelled(hardware, run).seconds for run, _ in timed if run.config["ranks"] > 1]
     return hardware.model_copy(update={"jitter": _rounded(max(float(np.median(slower)) - 1, 0))})
 
 

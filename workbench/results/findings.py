@@ -11,6 +11,8 @@ from workbench.results.tables import bytes_per_step
 
 MOST = 5
 """Sentences of one kind; the rest are counted."""
+NOISY = 0.07
+"""Beyond this half-width, an interval often misses a difference of 10%."""
 
 
 def findings(study: Study) -> list[str]:
@@ -62,6 +64,12 @@ def notices(study: Study) -> list[str]:
     def limits() -> Iterator[str]:
         if crowded := [run for run in study if run.oversubscribed]:
             yield about(crowded, f"Oversubscribed: {phrases.OVERSUBSCRIBED}.")
+        undecided = [s for row in study.comparisons if (s := row.speedup) and s.rounds and not s.winner]
+        if (reach := max(((s.high or 0) / s.ratio - 1 for s in undecided), default=0)) > NOISY:
+            yield (
+                f"Timing was noisy: an interval reaches {reach:.0%} either way, and could hide a difference of that "
+                "size. Four times the rounds would halve it."
+            )
         if any(run.basis == "modelled" and phrases.UNCHECKED not in run.notices for run in study):
             yield phrases.UNCHECKED
         kernels = any(name in (*TOGGLES, "fused") for own in study.settings[:1] for name in own)
