@@ -93,11 +93,8 @@ def _unused(c: Config, model: Architecture) -> Iterator[tuple[Sequence[str], str
         yield ["eval_steps"], "there is no eval_data"
     dispatch = ["dispatch", "capacity_factor", "dual_batch_overlap", "expert_parallel_degree", "use_fused_moe_permute"]
     if not model.experts:
-        yield [*dispatch, "record_routing", "router_aux_loss_coef"], "the model has no experts"
-        yield (
-            [f"model_overrides.{key}" for key in idle_overrides(model.family, c.model_overrides)],
-            "the model has no experts",
-        )
+        overrides = [f"model_overrides.{key}" for key in idle_overrides(model.family, c.model_overrides)]
+        yield [*dispatch, "record_routing", "router_aux_loss_coef", *overrides], "the model has no experts"
     if c.trainer == "paddlenlp":
         yield dispatch, "PaddleNLP has no dispatcher"
         if model.family == "mixtral":

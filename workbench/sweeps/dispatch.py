@@ -165,6 +165,8 @@ def _measure(
         first = first or seconds
         calls = [call for _, timing in own for call in timing.calls]
         share = 1 / (len(own) * point["ranks"])  # of one rank, in one round
+        sent = sum(call["bytes_sent"] for call in calls)
+        routing = sum(call["bytes_sent"] for call in calls if call["purpose"] == "routing")
         ratio = speedup(first, seconds)
         even = uniform_volume(
             name,
@@ -178,11 +180,9 @@ def _measure(
         yield point | {
             "link": config.link,
             "dispatch": name,
-            "bytes_sent": round(share * sum(call["bytes_sent"] for call in calls if call["purpose"] != "routing"), 0),
+            "bytes_sent": round(share * (sent - routing), 0),
             "formula_bytes": round(4 * even * (1 + about["backward"]), 0),
-            "routing_bytes": round(
-                share * sum(call["bytes_sent"] for call in calls if call["purpose"] == "routing"), 0
-            ),
+            "routing_bytes": round(share * routing, 0),
             **{
                 key: share * sum(event[key] for events, _ in own for event in events.values())
                 for key in ("dropped", "padding")
