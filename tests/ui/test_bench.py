@@ -56,7 +56,7 @@ def test_an_error_is_shown_and_loses_nothing(bench):
 
 
 def test_the_copied_python_runs_the_same_study(bench):
-    bench._toggle_code()
+    bench._code.toggle()
     namespace = {}
     exec(html.unescape(re.search("<pre.*?>(.*)</pre>", bench._code.value, re.DOTALL)[1]), namespace)
     assert [run.key for run in namespace["study"]] == [run.key for run in bench.study]

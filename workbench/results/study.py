@@ -314,9 +314,9 @@ def _timing_of_training(run: RunRecord) -> Timing | None:
     timed_rows = [row for row, warm_up in enumerate(steps["warm_up"]) if not warm_up]
     if not timed_rows:
         return None
-    first_timed_step = steps["step"][timed_rows[0]]
+    timed_steps = {steps["step"][row] for row in timed_rows}  # a run that was continued warmed up again
     phases = run.columns("phases")
-    phase_rows = [row for row, step in enumerate(phases["step"]) if step >= first_timed_step]
+    phase_rows = [row for row, step in enumerate(phases["step"]) if step in timed_steps]
     return Timing(
         seconds=[steps["seconds"][row] for row in timed_rows],
         tokens=[steps["tokens"][row] for row in timed_rows],

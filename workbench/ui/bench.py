@@ -23,6 +23,7 @@ from workbench.ui.controls import Controls
 from workbench.ui.form import Draft, Values
 from workbench.ui.progress import progress_html
 from workbench.ui.results import Results
+from workbench.ui.takeaway import CopyAsPython
 
 _OWN_SETTINGS = ""
 """Stands where a key of `STUDIES` does, when the controls hold none of them."""
@@ -30,11 +31,6 @@ _OWN_QUESTION = "Which configuration is faster, why, and does it still train the
 _PROGRESS_SECONDS = 0.5
 _DRAWING_SHARE = 0.05
 """Of the time between timing rounds, at most this goes to redrawing what the rounds only refine."""
-
-_COPY_BUTTON = (
-    '<button class="bench-copy" onclick="navigator.clipboard.writeText(this.nextSibling.textContent)'
-    ".then(() => this.textContent = 'Copied')\">Copy to the clipboard</button>"
-)
 
 
 class Workbench(shell.Frame):
@@ -66,14 +62,13 @@ class Workbench(shell.Frame):
         recipes = [(recipe.name, key) for key, recipe in STUDIES.items()]
         self._recipe = widgets.Dropdown(options=[*recipes, ("Your own settings", _OWN_SETTINGS)], description="Study")
         self._heading = widgets.HTML()
-        self._code = widgets.HTML()
+        self._code = CopyAsPython(self._python)
         self._fresh = widgets.Checkbox(
             description="Run afresh", indent=False, tooltip="Do not reuse runs that are already saved"
         )
-        as_python = shell.button("Copy as Python", "The call that runs these settings", self._toggle_code)
         self._more = shell.button("Time more", "Goes on timing the comparisons that are undecided", self.time_more)
         self._more.disabled = True
-        extras = [self._more, self._fresh, shell.spacer(), as_python]
+        extras = [self._more, self._fresh, shell.spacer(), self._code.button]
         self._bar = background.RunBar(self._work, extras, self._stop_experiment)
         self._bar.children += (self._code,)
         heading = shell.row(shell.styled(self._heading, "grow"), self._recipe)
@@ -149,17 +144,14 @@ class Workbench(shell.Frame):
         self._name_settings(change.new)
 
     def _settings_edited(self) -> None:
-        self._code.value = ""
+        self._code.clear()
         self._bar.error.value = ""
         if (self.controls.form.values, self.design) != self._named_settings:
             self._name_settings(_OWN_SETTINGS)
 
-    def _toggle_code(self) -> None:
-        self._code.value = "" if self._code.value else markup.attempt(self._code_html)
-
-    def _code_html(self) -> str:
+    def _python(self) -> str:
         draft = self.controls.form.draft()
-        return _COPY_BUTTON + markup.code_html(python_for(draft.base.given(), draft.axes, draft.design))
+        return python_for(draft.base.given(), draft.axes, draft.design)
 
     # ---- Running. All but `_stop_experiment` is in the bar's thread.
 

@@ -1,26 +1,11 @@
-"""The files that the results widget writes, and the link that offers each as a download."""
+"""The files that the results widget writes."""
 
-import itertools
-from html import escape
 from pathlib import Path
-from typing import NamedTuple
 
 from workbench.api.results import Study
 from workbench.files import write_atomically
 from workbench.results.trace import chrome_trace
-from workbench.ui import markup
-
-
-class Saved(NamedTuple):
-    path: Path
-    media_type: str
-
-    def html(self) -> str:
-        """A link that carries the file itself, since the notebook server may not serve its folder."""
-        name = self.path.name
-        url = markup.data_url(self.media_type, self.path.read_bytes())
-        where = f'<span class="bench-soft">Saved in {escape(str(self.path.parent))}</span>'
-        return f'<a download="{name}" href="{url}">Download {name}</a> {where}'
+from workbench.ui.takeaway import Saved, free_path
 
 
 def report(study: Study) -> Saved:
@@ -42,9 +27,4 @@ def trace(study: Study, run_id: str) -> Saved:
 
 
 def _path_for(study: Study, name: str) -> Path:
-    """In the study's folder. Without one, a free name in the working folder, whose files are not ours to replace."""
-    if study.folder:
-        return study.folder / name
-    plain = Path(name).absolute()
-    numbered = (plain.with_stem(f"{plain.stem}-{number}") for number in itertools.count(2))
-    return next(path for path in itertools.chain([plain], numbered) if not path.exists())
+    return study.folder / name if study.folder else free_path(name)

@@ -1,4 +1,4 @@
-"""The frame of every widget here, and ipywidgets with the classes of style.css."""
+"""The frame of every widget here, and ipywidgets with the classes of the sheets in styles/."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from workbench.catalog import registry
 
 
 def styled(widget: Any, *classes: str) -> Any:
-    """Adds classes of style.css, which are named without their prefix here. Returns the widget."""
+    """Adds classes of the style sheets, which are named without their prefix here. Returns the widget."""
     for name in classes:
         widget.add_class(f"bench-{name}")
     return widget
@@ -45,7 +45,8 @@ def button(text: str, tooltip: str, action: Callable[[], object], *classes: str)
 
 @functools.cache
 def _style() -> str:
-    return f"<style>{resources.files('workbench.ui').joinpath('style.css').read_text('utf-8')}</style>"
+    sheets = sorted(resources.files("workbench.ui").joinpath("styles").iterdir(), key=lambda sheet: sheet.name)
+    return f"<style>{''.join(sheet.read_text('utf-8') for sheet in sheets)}</style>"
 
 
 class Frame(widgets.VBox):
@@ -55,6 +56,15 @@ class Frame(widgets.VBox):
         super().__init__([styled(widgets.HTML(_style()), "hidden"), *children])
         self.add_class("bench")
         self._registry_listener: Callable[[], None] | None = None
+        self._static_html = ""
+
+    def _leave_in_notebook(self, html: str) -> None:
+        """Sets what stands for the widget where there is no kernel. It may be called from any thread."""
+        self._static_html = html
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        static = {"text/html": self._static_html} if self._static_html else {}
+        return super()._repr_mimebundle_(**options) | static
 
     def _after_each_registration(self, listener: Callable[[], None]) -> None:
         """Until the widget is closed."""
