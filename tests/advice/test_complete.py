@@ -1,0 +1,36 @@
+"""No message gives advice without a test that follows it."""
+
+import importlib
+from pathlib import Path
+
+from advice.sites import FOLLOWED, all_sites, find, sites_in
+
+NOT_ADVICE = []
+"""(file, words) of texts that only read like advice."""
+
+CANNOT_FOLLOW = {}
+"""(file, words) -> why no test can do here what it says."""
+
+
+def test_every_piece_of_advice_is_followed():
+    for module in Path(__file__).parent.glob("test_*.py"):
+        importlib.import_module(f"advice.{module.stem}")
+    covered = {site for key in [*FOLLOWED, *NOT_ADVICE, *CANNOT_FOLLOW] for site in find(*key)}
+    pending = (Path(__file__).parent / "pending.txt").read_text().splitlines()
+    missing = [
+        str(site) for site in all_sites() if site not in covered and f"{site.file}: {site.text!r}" not in pending
+    ]
+    assert not missing, "Mark a test in tests/advice with `follows` for each of:\n" + "\n".join(missing)
+
+
+def test_advice_is_told_from_other_text():
+    source = """
+def f(x):
+    "Give the docstring no thought."
+    button("Open a study")
+    problem = f"{x} is taken; name another"
+    raise InputError("is damaged", f"is unknown. {suggest(x, known)}", "must be even")
+"""
+    in_errors = ["{x} is taken; name another", "is unknown. {suggest(x, known)}", "must be even"]
+    assert [site.text for site in sites_in("ui/new.py", source)] == in_errors
+    assert [site.text for site in sites_in("new.py", source)] == ["Open a study", *in_errors]
