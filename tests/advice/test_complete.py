@@ -5,17 +5,18 @@ from pathlib import Path
 
 from advice.sites import FOLLOWED, all_sites, find, sites_in
 
-NOT_ADVICE = []
-"""(file, words) of texts that only read like advice."""
 
-CANNOT_FOLLOW = {}
-"""(file, words) -> why no test can do here what it says."""
+def _accounted_for():
+    """Beside its tests, a module may list (file, words) in NOT_ADVICE, and in CANNOT_FOLLOW with the reason."""
+    modules = [importlib.import_module(f"advice.{path.stem}") for path in Path(__file__).parent.glob("test_*.py")]
+    excused = [
+        key for module in modules for name in ("NOT_ADVICE", "CANNOT_FOLLOW") for key in getattr(module, name, ())
+    ]
+    return {site for key in [*FOLLOWED, *excused] for site in find(*key)}
 
 
 def test_every_piece_of_advice_is_followed():
-    for module in Path(__file__).parent.glob("test_*.py"):
-        importlib.import_module(f"advice.{module.stem}")
-    covered = {site for key in [*FOLLOWED, *NOT_ADVICE, *CANNOT_FOLLOW] for site in find(*key)}
+    covered = _accounted_for()
     pending = (Path(__file__).parent / "pending.txt").read_text().splitlines()
     missing = [
         str(site) for site in all_sites() if site not in covered and f"{site.file}: {site.text!r}" not in pending
