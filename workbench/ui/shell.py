@@ -6,8 +6,10 @@ from importlib import resources
 from typing import Any
 
 import ipywidgets as widgets
+from IPython.display import display
 
 from workbench.catalog import registry
+from workbench.ui.snapshot import Snapshot
 
 
 def styled(widget: Any, *classes: str) -> Any:
@@ -46,25 +48,43 @@ def button(text: str, tooltip: str, action: Callable[[], object], *classes: str)
 @functools.cache
 def _style() -> str:
     sheets = sorted(resources.files("workbench.ui").joinpath("styles").iterdir(), key=lambda sheet: sheet.name)
-    return f"<style>{''.join(sheet.read_text('utf-8') for sheet in sheets)}</style>"
+    return "".join(sheet.read_text("utf-8") for sheet in sheets)
+
+
+# JupyterLab takes a key on a focused button, menu or slider as a command: D, D deletes the cell. Lumino's
+# data-lm-suppress-shortcuts would have to be on each such control, since the commands' selectors match the focused
+# element itself, and it would take Save away too. So keys end at the frame, but for Save and Escape.
+_KEEP_KEYS = (
+    "this.closest('.bench').onkeydown = event => "
+    "event.key == 'Escape' || (event.ctrlKey || event.metaKey) && event.key == 's' || event.stopPropagation()"
+)
 
 
 class Frame(widgets.VBox):
-    """The outside of a widget that can stand alone in a cell. It brings the style sheet."""
+    """The outside of a widget that can stand alone in a cell. It brings the style sheet, and keeps keys to itself."""
 
     def __init__(self, *children: Any) -> None:
-        super().__init__([styled(widgets.HTML(_style()), "hidden"), *children])
+        self._snapshot = Snapshot(_style())
+        # A widget's HTML runs no <script>, but it does run a handler.
+        style = f'<style onload="{_KEEP_KEYS}">{_style()}{self._snapshot.hiding_rule}</style>'
+        super().__init__([styled(widgets.HTML(style), "hidden"), *children])
         self.add_class("bench")
         self._registry_listener: Callable[[], None] | None = None
-        self._static_html = ""
 
     def _leave_in_notebook(self, html: str) -> None:
-        """Sets what stands for the widget where there is no kernel. It may be called from any thread."""
-        self._static_html = html
+        """Sets what stands for the widget where there is no kernel. It may be called from any thread.
+
+        It reaches the cells that displayed this Frame itself, and not those that show it inside another widget.
+        """
+        self._snapshot.replace(html)
+
+    def _ipython_display_(self) -> None:
+        display(super()._repr_mimebundle_(), raw=True)
+        self._snapshot.display()
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        static = {"text/html": self._static_html} if self._static_html else {}
-        return super()._repr_mimebundle_(**options) | static
+        """For hosts that take one output, and so get the result as it is now."""
+        return super()._repr_mimebundle_(**options) | self._snapshot.bundle()
 
     def _after_each_registration(self, listener: Callable[[], None]) -> None:
         """Until the widget is closed."""
