@@ -16,6 +16,9 @@ from workbench.sweeps.result import Sweep
 PlotFile = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Save the figure, as .png, .svg or .pdf.")
 ]
+SaveFile = Annotated[
+    Path | None, typer.Option("--save", metavar="FILE", help="Save the sweep as JSON, for wb.load_sweep.")
+]
 Rounds = Annotated[int, typer.Option(help="Timing rounds.")]
 
 
@@ -26,7 +29,8 @@ def _list_option(help: str) -> Any:
     return typer.Option(metavar="A,B", help=help)
 
 
-def _check_plot(plot: Path | None) -> None:
+def _check_files(plot: Path | None, save: Path | None) -> None:
+    check_output("--save", save)
     check_output("--plot", plot)
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot {plot}: name a .png, .svg or .pdf file", field="plot")
@@ -37,12 +41,14 @@ def _axes(**texts: str | None) -> dict[str, Any]:
     return {name: parse_axis(name, text) for name, text in texts.items() if text is not None}
 
 
-def _show(sweep: Sweep, as_json: bool, plot: Path | None) -> None:
+def _show(sweep: Sweep, as_json: bool, plot: Path | None, save: Path | None) -> None:
     """Then exits with status 1, if the sweep is unfinished."""
     if as_json:
         print_json(sweep.to_dict())
     else:
         print_table(sweep.table)
+    if save:
+        sweep.save(save)
     if plot:
         sweep.figure().savefig(plot)
     if "unfinished" in sweep.about:
@@ -67,10 +73,11 @@ def dispatch(
         float | None, typer.Option(help="The smallest difference worth knowing. Default: 0.05.")
     ] = None,
     plot: PlotFile = None,
+    save: SaveFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Time one MoE layer under each dispatcher, and count the bytes that a rank sends."""
-    _check_plot(plot)
+    _check_files(plot, save)
     sweep = sweep_dispatch(
         **_axes(tokens=tokens, hidden=hidden, top_k=top_k, ranks=ranks, link=link, dispatch=dispatch),
         experts=experts,
@@ -82,7 +89,7 @@ def dispatch(
         rounds=rounds,
         resolution=resolution,
     )
-    _show(sweep, as_json, plot)
+    _show(sweep, as_json, plot, save)
 
 
 def kernels(
@@ -92,12 +99,13 @@ def kernels(
     sets: Sets = None,
     rounds: Rounds = 5,
     plot: PlotFile = None,
+    save: SaveFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Time each fused kernel against its plain twin. --set takes threads and resolution."""
-    _check_plot(plot)
+    _check_files(plot, save)
     axes = _axes(kernels=kernels, tokens=tokens, widths=widths)
     sweep = sweep_kernels(**axes, config=config_from(None, sets), rounds=rounds)
-    _show(sweep, as_json, plot)
+    _show(sweep, as_json, plot, save)
     rates = sweep.about
     note(f"Measured: {rates['bytes_per_second'] / 1e9:.1f} GB/s of memory, {rates['flops'] / 1e9:.0f} GFLOP/s")

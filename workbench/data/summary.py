@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.data.cuts import Cut, cuts_in
 from workbench.data.pairs import Dataset, Pair, Remarks, Skipped, sentences
 from workbench.data.review import Review
 from workbench.data.tokens import Tokenizer
@@ -36,6 +37,7 @@ class Summary:
     lengths: dict[str, np.ndarray] = field(repr=False)  # uncut: prompt, scored chosen and rejected, total
     cut_pairs: int
     cut_tokens: int
+    cuts: list[Cut] = field(repr=False)  # in the order of the data
     cut_to_identical: int  # pairs whose replies differ only past the cut, and so teach nothing
     chosen_longer: float  # shares of the pairs; the rest are ties
     rejected_longer: float
@@ -45,6 +47,7 @@ class Summary:
     def to_dict(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)} | {
             "skipped": [skip._asdict() for skip in self.skipped],
+            "cuts": [cut._asdict() for cut in self.cuts],
             "notes": list(self.notes),
             "lengths": {part: lengths.tolist() for part, lengths in self.lengths.items()},
         }
@@ -58,6 +61,9 @@ class Summary:
             f"Lengths and cuts are from a seeded sample of {self.measured:,} pairs. What the chat template drops was "
             f"checked in {self.checked:,}: those, and the most unusual of the rest. A run checks every pair that it uses."
         )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self.text())
 
     def text(self) -> str:
         lines = [f"{self.pairs:,} pairs, {len(self.skipped):,} skipped. Layout: {self.layout}"]
@@ -125,7 +131,8 @@ def summarise(dataset: Dataset, tokenizer: Tokenizer, max_seq_len: int, max_prom
     usable = {index: tokenised for index, tokenised in found.items() if tokenised}
     if not usable:
         raise review.nothing_left("data")
-    measured = [usable[index] for index in usable if index in sample] or list(usable.values())
+    measured_indices = [index for index in usable if index in sample] or list(usable)
+    measured = [usable[index] for index in measured_indices]
     uncut = [tokenised.uncut for tokenised in measured]
     prompt = np.array([len(ids.prompt) for ids in uncut])
     chosen = np.array([sum(ids.chosen.is_scored) for ids in uncut])
@@ -150,6 +157,7 @@ def summarise(dataset: Dataset, tokenizer: Tokenizer, max_seq_len: int, max_prom
         },
         cut_pairs=len(cuts),
         cut_tokens=sum(cuts),
+        cuts=[cut for index in measured_indices for cut in cuts_in(pairs[index].origin, usable[index], tokenizer)],
         cut_to_identical=sum(tokenised.is_cut_to_identical for tokenised in measured),
         chosen_longer=float(np.mean(chosen > rejected)),
         rejected_longer=float(np.mean(chosen < rejected)),

@@ -18,12 +18,14 @@ from workbench.config import Config
 from workbench.errors import InputError, refuse
 from workbench.forecasting.routing import reach
 from workbench.machine import cores, memory_bytes
+from workbench.results.python_text import address_of
+from workbench.results.run import json_safe
 from workbench.results.statistics import Speedup, speedup
 from workbench.rules import Resolved, resolve
 from workbench.runner.accounting import account
 from workbench.runner.jobs import measure
 from workbench.runner.plan import MOST_RUNS
-from workbench.sweeps.result import Row, Sweep, counts, gather, listed
+from workbench.sweeps.result import Row, Sweep, count, counts, gather, listed
 from workbench.sweeps.routing import drawn_routing, recording_in, replayed_routing
 
 
@@ -71,26 +73,26 @@ def sweep_dispatch(
         defaults = run.architecture
         described = f"replayed from {run.config['model']}, run {run.id}"
     else:
-        total = counts("experts", 24 if experts is None else experts)[0]
+        total = count("experts", 24 if experts is None else experts)
         usual_top_k = [k for k in (1, 2, 4, 8) if k <= total]
         defaults = {"hidden": 256, "experts": total, "expert_width": 128, "top_k": usual_top_k}
         described = f"skewed ({exponent:g})" if exponent else "uniform"
-    width = defaults["expert_width"] if expert_width is None else expert_width
+    width = count("expert_width", defaults["expert_width"] if expert_width is None else expert_width)
     shared = _Shared(defaults["experts"], width, described, backward, capacity_factor)
 
-    axes = (
-        counts("ranks", ranks, least=2),
-        listed("link", link),
-        counts("hidden", defaults["hidden"] if hidden is None else hidden),
-        [None] if run and tokens is None else counts("tokens", 512 if tokens is None else tokens),
-        counts("top_k", defaults["top_k"] if top_k is None else top_k),
-    )
-    points = [_Point(*values) for values in itertools.product(*axes)]
+    axes: dict[str, list[Any]] = {
+        "ranks": counts("ranks", ranks, least=2),
+        "link": list(dict.fromkeys(Config(link=value).link for value in listed("link", link))),
+        "hidden": counts("hidden", defaults["hidden"] if hidden is None else hidden),
+        "tokens": [None] if run and tokens is None else counts("tokens", 512 if tokens is None else tokens),
+        "top_k": counts("top_k", defaults["top_k"] if top_k is None else top_k),
+    }
+    points = [_Point(*values) for values in itertools.product(*axes.values())]
     if len(points) > MOST_RUNS:
         raise InputError(f"{len(points)} combinations are more than the limit of {MOST_RUNS}")
     names = list(dict.fromkeys(listed("dispatch", DISPATCHERS.keys() if dispatch is None else dispatch)))
-    rounds = counts("rounds", rounds, least=5)[0]
-    resolution = Config(resolution=resolution).resolution
+    rounds = count("rounds", rounds, least=5)
+    judged_at = Config(resolution=resolution).resolution
 
     # Every point is checked before any is timed.
     layers = [[_layer(point, name, shared) for name in names] for point in points]
@@ -106,7 +108,20 @@ def sweep_dispatch(
             draws = replays[index] if run else drawn_routing(size, shared.experts, point.top_k, exponent)
             rows += _measure(point._replace(tokens=draws.shape[2]), layers[index], draws, rounds, backward, stop)
 
-    return gather("dispatch", measure_all, dataclasses.asdict(shared), resolution)
+    arguments = {name: values for name, values in axes.items() if values != [None]} | {
+        "dispatch": names,
+        "experts": shared.experts,
+        "expert_width": width,
+        "routing": address_of(run) if run else routing,
+        "skew": exponent if routing == "skewed" else None,
+        "capacity_factor": capacity_factor,
+        "backward": backward,
+        "rounds": rounds,
+        "resolution": resolution,
+    }
+    if run:  # which fixes them
+        del arguments["top_k"], arguments["experts"]
+    return gather("dispatch", measure_all, dataclasses.asdict(shared), judged_at, json_safe(arguments))
 
 
 def _exponent(routing: Any, skew: float | None) -> float:

@@ -14,7 +14,7 @@ from workbench.errors import refuse, suggest
 from workbench.results.statistics import speedup
 from workbench.rules import resolve
 from workbench.runner.jobs import measure
-from workbench.sweeps.result import Row, Sweep, counts, gather, listed
+from workbench.sweeps.result import Row, Sweep, count, counts, gather, listed
 
 SHAPES = {
     "tiny": {"hidden": 128, "mlp": 256, "heads": 8, "kv_heads": 4, "vocab": 260},
@@ -75,7 +75,7 @@ def sweep_kernels(
     _refuse_unread(config, names)
     resolved = resolve(config)
     sizes = counts("tokens", tokens)
-    rounds = counts("rounds", rounds)[0]
+    rounds = count("rounds", rounds)
     rates = machine_rates(config, stop)
 
     def measure_one(rows: list[Row], shape: str, name: str) -> None:
@@ -91,4 +91,11 @@ def sweep_kernels(
                 say(f"{name} at {shape}")
             measure_one(rows, shape, name)
 
-    return gather("kernels", measure_all, dataclasses.asdict(rates), config.resolution)
+    arguments = {
+        "kernels": names,
+        "tokens": sizes,
+        "widths": shapes,
+        "rounds": rounds,
+        "config": config.given() or None,
+    }
+    return gather("kernels", measure_all, dataclasses.asdict(rates), config.resolution, arguments)
