@@ -27,7 +27,7 @@ def test_each_row_is_compared_with_the_first_of_the_same_mathematics(study):
     assert study.table()["parity"].tolist() == ["same"] * 4
     assert study.labels[1] == "beta=0.1, recompute on"
     assert [row.baseline for row in study.select(baseline=1).comparisons[:2]] == [study[1]] * 2
-    lonely = study.select([0, 1, 2]).comparisons[2]
+    lonely = study.select([0, 1, 2]).standalone().comparisons[2]
     assert (lonely.baseline, lonely.parity.verdict) == (study[0], "not comparable")
 
 

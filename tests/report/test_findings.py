@@ -33,9 +33,11 @@ def test_no_rounds_no_winner(make):
     assert "no winner" in sentence
 
 
-def test_each_baseline_is_named_by_what_sets_it_apart(make):
+def test_a_sentence_calls_a_run_and_its_baseline_by_their_labels(make):
     runs = [make({"beta": b, "dispatch": d}, mathematics={"beta": b}) for b in (1, 2) for d in "xy"]
-    assert [text[:14] for text in wb.Study(runs).findings()] == ["With beta=1: y", "With beta=2: y"]
+    assert [text.partition(" (")[0] for text in wb.Study(runs).findings()] == [
+        f"“beta={beta}, y” ran at 1.00× the speed of “beta={beta}, x”" for beta in (1, 2)
+    ]
 
 
 def test_many_runs_are_tallied_and_one_that_differs_is_still_named(trained, timed):
@@ -89,7 +91,8 @@ def test_step_times_come_from_the_rounds_that_all_runs_shared(make):
     a, b, c = (make({"seed": seed}) for seed in range(3))
     study = wb.Study([a, b, c], rounds("quiet", {a: 1, b: 1}) + rounds("busy", {a: 4, b: 4, c: 3}))
     assert study.table()["step_seconds"].tolist() == [4, 4, 3]
-    assert study.select([a, b]).table()["step_seconds"].tolist() == [2.5, 2.5]
+    assert study.select([a, b]).table()["step_seconds"].tolist() == [4, 4]
+    assert study.select([a, b]).standalone().table()["step_seconds"].tolist() == [2.5, 2.5]
 
 
 @pytest.mark.parametrize(("spread", "said"), [(0.2, True), (0.01, False)])

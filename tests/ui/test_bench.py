@@ -26,7 +26,9 @@ def bench(tmp_path_factory):
 
 
 def press(results, text):
-    next(child for child in results.children[1].children if getattr(child, "description", "") == text).click()
+    next(
+        child for child in (results._choose, *results._actions.children) if getattr(child, "description", "") == text
+    ).click()
     results.wait(120)
 
 
@@ -65,12 +67,13 @@ def test_the_copied_python_runs_the_same_study(bench):
 def test_only_the_tab_in_view_is_drawn_and_every_tab_draws(bench):
     results = Results(bench.study)
     results.wait(120)
-    assert list(results._drawn) == [("Findings", "")]
+    assert list(results._view.parts) == [("findings", ""), ("step_time", "")]
     for index in range(1, len(results._tabs.titles)):
+        before = dict(results._view.parts)
         results._tabs.selected_index = index
         results.wait(120)
-        assert len(results._drawn) == index + 1
-        assert results._body.value == list(results._drawn.values())[-1]
+        new = [html for part, html in results._view.parts.items() if part not in before]
+        assert new and all(html in results._body.value for html in new)
         assert "bench-error" not in results._body.value
 
 
@@ -81,9 +84,9 @@ def test_the_baseline_and_the_runs_shown_reach_the_exports(bench):
     press(results, "Runs: 2 of 2")
     results._chip_row.children[0].value = False
     press(results, "Export CSV")
-    assert len((bench.study.folder / "table.csv").read_text().splitlines()) == 2
+    assert len(next(bench.study.folder.glob("table-1-of-2-runs-*-against-1.csv")).read_text().splitlines()) == 2
     press(results, "Export trace")
-    assert json.loads((bench.study.folder / f"{second.id}.trace.json").read_text())["traceEvents"]
+    assert json.loads((bench.study.folder / f"packing-off-{second.id}.trace.json").read_text())["traceEvents"]
 
 
 def test_runs_without_a_folder_export_beside_the_users_files(bench, tmp_path):

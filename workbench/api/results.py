@@ -3,27 +3,31 @@
 Tables, findings and HTML are imported when they are first asked for, since they load pandas and matplotlib.
 """
 
+import copy
 import os
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from workbench.results import store
+from workbench.results import authoring, store
 from workbench.results.phrases import Sentences
+from workbench.results.roster import Authored
 from workbench.results.run import RunRecord
-from workbench.results.study import Round, StudyRecord
+from workbench.results.study import Round, RunInStudy, StudyRecord
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Run(RunRecord):
+class Run(RunInStudy):
     """One configuration's result. Tables are DataFrames: `run.table(name)`, or `run.steps`, `.comm` and `.ledger`."""
 
     @classmethod
     def _of(cls, record: RunRecord) -> "Run":
+        """A copy that shares its tables, since one run may be in many studies."""
         if isinstance(record, cls):
-            return record
+            return copy.copy(record)
         return cls.model_construct(**dict(record)).with_contents(record.stored_tables, record.arrays)
 
     def _repr_html_(self) -> str:
@@ -36,13 +40,16 @@ class Study(StudyRecord):
     """A sequence of runs. A run's baseline is the first finished run with the same mathematics."""
 
     def __init__(
-        self, runs: Iterable[RunRecord] = (), rounds: Iterable[Round] = (), *,
-        folder: Path | None = None, notices: Iterable[str] = (), baseline: RunRecord | None = None,
+        self, runs: Iterable[RunRecord] = (), rounds: Iterable[Round] = (), *, folder: Path | None = None,
+        notices: Iterable[str] = (), baseline: RunRecord | None = None, authored: Authored | None = None,
     ) -> None:  # fmt: skip
-        super().__init__(map(Run._of, runs), rounds, folder=folder, notices=notices, baseline=baseline)
+        own = [Run._of(run) for run in runs]
+        super().__init__(own, rounds, folder=folder, notices=notices, baseline=baseline, authored=authored)
+        for run in own:
+            run._study = self
 
     def __iter__(self) -> Iterator[Run]:
-        return map(Run._of, self.runs)
+        return cast(Iterator[Run], iter(self.runs))
 
     def __getitem__(self, which: int | str | RunRecord) -> Run:
         """By position, id or label."""
@@ -66,11 +73,46 @@ class Study(StudyRecord):
 
         return Sentences(findings(self))
 
-    def report(self, path: str | os.PathLike[str] = "report.html") -> Path:
-        """Writes one HTML file that needs no network, and returns its path."""
-        from workbench.report.page import write_report
+    def annotate(
+        self, *, title: str | None = None, notes: str | None = None, names: authoring.Names | None = None,
+        sections: Sequence[str] | None = None,
+    ) -> None:  # fmt: skip
+        """Gives it a title, notes in Markdown, names for runs, or the sections of its report in their order.
 
-        return write_report(self, Path(path))
+        They are saved in its folder, if it has one. What is not given stays as it was, and empty text clears.
+        """
+        if problem := self._annotate(title, notes, names, sections):
+            warnings.warn(problem, stacklevel=2)
+
+    def _annotate(
+        self, title: str | None = None, notes: str | None = None, names: authoring.Names | None = None,
+        sections: Sequence[str] | None = None,
+    ) -> str | None:  # fmt: skip
+        """Changes nothing unless all are valid. Returns the reason if they could not be saved."""
+        from workbench.report.sections import checked
+
+        changes: dict[str, Any] = {}
+        if title is not None:
+            changes["title"] = authoring.checked_line("title", title)
+        if notes is not None:
+            changes["notes"] = authoring.checked_text("notes", notes)
+        if names is not None:
+            changes["names"] = authoring.checked_names(self, names)
+        if sections is not None:
+            changes["sections"] = checked(sections)
+        return authoring.save(self, changes) if changes else None
+
+    def report(
+        self, path: str | os.PathLike[str] = "report.html", title: str | None = None, notes: str | None = None,
+        names: authoring.Names | None = None, sections: Sequence[str] | None = None,
+    ) -> Path:  # fmt: skip
+        """Writes one HTML file that needs no network, and returns its path. The other arguments go to `annotate`."""
+        from workbench.report.page import checked_target, write_report
+
+        target = checked_target(self, path)
+        if problem := self._annotate(title, notes, names, sections):
+            warnings.warn(problem, stacklevel=2)
+        return write_report(self, target)
 
     def _repr_html_(self) -> str:
         from workbench.report.static import study_html
@@ -79,7 +121,12 @@ class Study(StudyRecord):
 
 
 def as_study(record: StudyRecord) -> Study:
-    return Study(record.runs, record.rounds, folder=record.folder, notices=record.notices, baseline=record.baseline)
+    """With what its author has saved in its folder."""
+    authored, damage = authoring.read(record)
+    notices = [*record.notices, *damage]
+    return Study(
+        record.runs, record.rounds, folder=record.folder, notices=notices, baseline=record.baseline, authored=authored
+    )
 
 
 def load(folder: str | os.PathLike[str]) -> Study:

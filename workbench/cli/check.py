@@ -50,7 +50,7 @@ def check(
         again = wb.ablate(configs)
     if len(again) < len(runs):
         raise InputError(f"not every configuration can run here. {' '.join(again.notices)}")
-    rows = recheck(saved.select(runs), again, dict(zip(runs, again, strict=True)))
+    rows = recheck(saved.select(runs).standalone(), again, dict(zip(runs, again, strict=True)))
     print(markdown(rows))
     if not all(row.passed for row in rows):
         raise typer.Exit(1)

@@ -18,7 +18,7 @@ from workbench.forecasting.routing import RoutingLike
 from workbench.forecasting.scenario import Scenario
 from workbench.plots import _needs
 from workbench.results.run import RunRecord
-from workbench.results.study import StudyRecord
+from workbench.results.study import StudyRecord, alone
 from workbench.topology.grid import Grid
 
 if TYPE_CHECKING:
@@ -53,15 +53,23 @@ class Panel:
         """`run` is a Run, or its position, id or label. By default, the first that has the data."""
         from workbench.plots import _canvas
 
+        if figure := self.draw_if_any(study, run):
+            return figure
+        _, subject = self._choose(_as_study(study), run)
+        with _canvas.LOCK:
+            blank = _canvas.Sheet(height=0, columns=0)
+            return blank.titled(f"{self.title}: nothing to show", f"It needs {self.needs}.").finish(subject)
+
+    def draw_if_any(self, study: StudyRecord | RunRecord, run: RunRecord | int | str | None = None) -> Figure | None:
+        """Likewise, but None where there is nothing to show."""
+        from workbench.plots import _canvas
+
         shown, subject = self._choose(_as_study(study), run)
         data = self.data(shown)
+        if data.empty:
+            return None
         with _canvas.LOCK:
-            if data.empty:
-                blank = _canvas.Sheet(height=0, columns=0)
-                sheet = blank.titled(f"{self.title}: nothing to show", f"It needs {self.needs}.")
-            else:
-                sheet = self._function(f"draw_{self.name}")(data, shown)
-            return sheet.finish(subject)
+            return self._function(f"draw_{self.name}")(data, shown).finish(subject)
 
     __call__ = draw
 
@@ -83,7 +91,7 @@ def _as_study(shown: StudyRecord | RunRecord) -> StudyRecord:
     if not isinstance(shown, StudyRecord | RunRecord):
         message = f"a panel shows a Study or a Run, not {type(shown).__name__}; wb.load opens a folder"
         raise InputError(message, field="study")
-    return StudyRecord([shown]) if isinstance(shown, RunRecord) else shown
+    return alone(shown) if isinstance(shown, RunRecord) else shown
 
 
 PANELS: dict[str, Panel] = {}

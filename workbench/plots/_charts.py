@@ -9,19 +9,19 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from workbench.plots._canvas import SMALL_TEXT, WIDTH, Sheet, wrap
 from workbench.plots.palette import COLOURS, GREY, INK, MUTED, SHADES
 from workbench.results import phrases
+from workbench.results.labels import LONG_LABEL
 
 MOST_NAMED = 32
 """With more runs than this, all are drawn, but they are numbered and not named."""
 MOST_TICKS = 24
 BAR_HEIGHT = 0.68  # of a row
-ROW_LABEL_LETTERS = 46  # in a line
 
+_NUMBERED_ROWS = 10  # of those that are too many to name
 _MOST_LABELLED_CELLS = 12  # along either side of a heat map
 _SHADES = LinearSegmentedColormap.from_list("amount", SHADES)
 _LUMINANCE = (0.3, 0.59, 0.11)  # of red, green and blue
@@ -52,7 +52,7 @@ def boxes(axes: Axes, left: ArrayLike, right: ArrayLike, y: ArrayLike, height: f
 def rows(labels: Sequence[str]) -> Sheet:
     """A sheet with one row for each label, from the top, at y = 0, 1, 2 and so on."""
     if len(labels) <= MOST_NAMED:
-        wrapped = [wrap(label, ROW_LABEL_LETTERS) for label in labels]
+        wrapped = [wrap(label, LONG_LABEL) for label in labels]
         row_inches = 0.15 + 0.14 * max(map(len, wrapped), default=1)
         sheet = Sheet(0.7 + row_inches * len(labels))
         (axes,) = sheet.axes
@@ -61,8 +61,9 @@ def rows(labels: Sequence[str]) -> Sheet:
     else:
         sheet = Sheet(6.5)
         (axes,) = sheet.axes
-        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set_ylabel("position in the study")
+        stride = math.ceil(len(labels) / _NUMBERED_ROWS)
+        axes.set_yticks(range(0, len(labels), stride), labels[::stride])
+        axes.set_ylabel("number in the table")
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.grid(True, axis="x")
     return sheet

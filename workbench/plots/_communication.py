@@ -202,7 +202,7 @@ def draw_pareto(data: pd.DataFrame, study: StudyRecord) -> Sheet:
     sheet = Sheet(3.6)
     (axes,) = sheet.axes
     styles = captions.styles(study)
-    is_named = len(data) <= charts.MOST_NAMED
+    is_named = len(study) <= charts.MOST_NAMED
     x_unit = phrases.unit(data["bytes_per_step"].max(), "bytes")
     y_unit = phrases.unit(data["step_seconds"].max(), "seconds")
     points = data.assign(x=data["bytes_per_step"] / x_unit.size, y=data["step_seconds"] / y_unit.size)

@@ -64,11 +64,11 @@ def _any_step_with(*columns: str) -> Callable[[StudyRecord], bool]:
 
 
 def _timed_runs(study: StudyRecord) -> list[RunRecord]:
-    return [row.run for row in study.comparisons if row.timing]
+    return [run for run in study if study.timing(run)]
 
 
 def _has_a_speedup(study: StudyRecord) -> bool:
-    return any(row.speedup and not row.is_baseline for row in study.comparisons)
+    return any(study.baselines[run] != run for run in study.speedups)
 
 
 def _has_timed_transfers(study: StudyRecord) -> bool:
@@ -79,9 +79,18 @@ def _has_a_trade_off(study: StudyRecord) -> bool:
     return len(_timed_runs(study)) > 1 and _has_timed_transfers(study)
 
 
-def _is_stepwise(study: StudyRecord) -> bool:
-    found = design_of(study.settings) if study.runs else None
-    return found is not None and found.design != "grid" and all(row.timing for row in study.comparisons)
+def stepwise_part(study: StudyRecord) -> StudyRecord | None:
+    """The whole study, or else its shown runs, if they are all timed and are a cumulative or one-at-a-time design."""
+    for part in (study.whole, study):
+        found = design_of(part.settings) if part.runs else None
+        if found and found.design != "grid" and all(map(part.timing, part)):
+            return part
+    return None
+
+
+def _shows_a_change(study: StudyRecord) -> bool:
+    steps = stepwise_part(study)
+    return steps is not None and any(run != steps[0] for run in study)
 
 
 _REAL_STEP = "a step of a real run"
@@ -89,7 +98,7 @@ _FORECAST = "a forecast with uniform or skewed routing, and its model and data"
 
 TIMED_STEP = Need("a step after warm-up", lambda study: bool(_timed_runs(study)))
 SPEEDUP = Need("two finished runs with a step after warm-up", _has_a_speedup)
-STEPWISE_DESIGN = Need("a cumulative or one-at-a-time study of several settings, with every run timed", _is_stepwise)
+STEPWISE_DESIGN = Need("a cumulative or one-at-a-time study of several settings, with every run timed", _shows_a_change)
 TIMELINE = Need(_REAL_STEP, _any_table("timeline"))
 OPERATOR_TIMES = Need("profile_operators=True", _any_table("operators"))
 

@@ -12,20 +12,21 @@ from workbench.plots import _captions as captions
 from workbench.plots import _charts as charts
 from workbench.plots import palette
 from workbench.plots._canvas import Sheet
+from workbench.plots._needs import stepwise_part
 from workbench.results import labels, phrases
 from workbench.results.design import design_of
 from workbench.results.phrases import amount
-from workbench.results.run import PHASES
-from workbench.results.statistics import Speedup, judged
+from workbench.results.run import PHASES, RunRecord
+from workbench.results.statistics import judged
 from workbench.results.study import Comparison, StudyRecord
 
 
 def step_time(study: StudyRecord) -> pd.DataFrame:
     """Seconds in each phase, as a mean over steps and ranks, and under "clock" those of the whole step."""
     rows = {
-        row.label: {name: row.timing.phases[name] for name in PHASES} | {"clock": row.timing.step_seconds}
-        for row in study.comparisons
-        if row.timing
+        label: {name: timing.phases[name] for name in PHASES} | {"clock": timing.step_seconds}
+        for label, run in study.by_label.items()
+        if (timing := study.timing(run))
     }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("run")
 
@@ -128,54 +129,63 @@ _WATERFALL_COLOURS = {
 
 @dataclasses.dataclass(frozen=True)
 class _Change:
-    """From one run to another, which are given by their places in the study."""
-
-    before: int
-    after: int
+    before: RunRecord
+    after: RunRecord
     text: str
 
 
-def _is_cumulative(study: StudyRecord) -> bool:
-    found = design_of(study.settings)
+def _steps(study: StudyRecord) -> StudyRecord:
+    steps = stepwise_part(study)
+    assert steps, "the panel applies"
+    return steps
+
+
+def _is_cumulative(steps: StudyRecord) -> bool:
+    found = design_of(steps.settings)
     return found is not None and found.design == "cumulative"
 
 
-def _changes(study: StudyRecord) -> dict[str, _Change]:
+def _changes(steps: StudyRecord) -> dict[str, _Change]:
     """By label, what each run changes: of the run before it, or in a one-at-a-time study of the first."""
-    is_cumulative = _is_cumulative(study)
+    is_cumulative = _is_cumulative(steps)
     found = {}
-    for after, label in enumerate(study.labels[1:], start=1):
+    for after, label in enumerate(steps.labels[1:], start=1):
         before = after - 1 if is_cumulative else 0
-        text = labels.describe(phrases.changes(study.settings[before], study.settings[after]))
-        found[label] = _Change(before, after, text or label)
+        text = labels.describe(phrases.changes(steps.settings[before], steps.settings[after]))
+        found[label] = _Change(steps[before], steps[after], text or label)
     return found
 
 
 def waterfall(study: StudyRecord) -> pd.DataFrame:
     """For each run but the first: its change, the step's seconds before and after, and that change's `Speedup`."""
-    prefix = "+ " if _is_cumulative(study) else ""
-    changes = _changes(study)
+    steps = _steps(study)
+    prefix = "+ " if _is_cumulative(steps) else ""
+    changes = _changes(steps)
     rows = []
     speedups = []
     for change in changes.values():
-        old, new = study.select([change.before, change.after], baseline=change.before).comparisons
-        assert old.timing and new.timing, "the panel applies only if every run is timed"
-        seconds = {"before": old.timing.step_seconds, "after": new.timing.step_seconds}
-        rows.append({"change": prefix + change.text, **seconds})
-        speedups.append(
-            study.speedup(study[change.before], study[change.after]) or Speedup(seconds["before"] / seconds["after"])
-        )
-    for row, speedup in zip(rows, judged(speedups, study.resolution), strict=True):
-        row |= dataclasses.asdict(speedup)
-    return pd.DataFrame(rows, index=pd.Index(list(changes), name="run"))
+        before = study.timing(change.before)
+        after = study.timing(change.after)
+        speedup = study.speedup(change.before, change.after)
+        assert before and after and speedup, "the panel applies only if every run is timed"
+        rows.append({"change": prefix + change.text, "before": before.step_seconds, "after": after.step_seconds})
+        speedups.append(speedup)
+    for row, change, speedup in zip(rows, changes.values(), judged(speedups, study.resolution), strict=True):
+        is_in_the_table = steps.baselines[change.after] == change.before
+        row |= dataclasses.asdict(steps.speedups.get(change.after, speedup) if is_in_the_table else speedup)
+    table = pd.DataFrame(rows, index=pd.Index(list(changes), name="run"))
+    return table[table.index.isin(study.labels)]
 
 
 def draw_waterfall(data: pd.DataFrame, study: StudyRecord) -> Sheet:
-    names = _waterfall_names(data, study)
+    steps = _steps(study)
+    name_of = captions.names(steps, timed=True)
+    start = _changes(steps)[data.index[0]].before
+    names = [name_of[label] for label in (study.label_of(start), *data.index)]
     whole_bars = {0: data["before"].iloc[0]}  # seconds, by row
-    if _is_cumulative(study):
+    if _is_cumulative(steps):
         whole_bars[len(names)] = data["after"].iloc[-1]
-        names.append("all changes")
+        names.append("all these changes")
     sheet = charts.rows(names)
     (axes,) = sheet.axes
     longest = data[["before", "after"]].max(axis=None)
@@ -204,24 +214,13 @@ def draw_waterfall(data: pd.DataFrame, study: StudyRecord) -> Sheet:
     notes = ["Faster and slower stand after Holm's correction.", captions.time_note(study)]
     if any(run.ran_on_cpu for run in study):
         notes.append(phrases.CPU_ONLY)
-    return sheet.titled(_waterfall_title(data, study), *notes)
+    return sheet.titled(_waterfall_title(data, steps), *notes)
 
 
-def _waterfall_names(data: pd.DataFrame, study: StudyRecord) -> list[str]:
-    names = []
-    for run, name in zip(study, ["first run", *data["change"]], strict=True):
-        if run.oversubscribed:
-            name += " †"
-        if run.status != "ok":
-            name += f" ({run.status})"
-        names.append(name)
-    return names
-
-
-def _waterfall_title(data: pd.DataFrame, study: StudyRecord) -> str:
+def _waterfall_title(data: pd.DataFrame, steps: StudyRecord) -> str:
     faster = data[data["verdict"] == "faster"]
     if faster.empty:
         return "What does each change save?"
     savings = faster["before"] - faster["after"]
-    best = _changes(study)[savings.idxmax()]
+    best = _changes(steps)[savings.idxmax()]
     return f"The largest clear saving is {amount(savings.max(), 'seconds')} a step, from {best.text}"

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any, Literal, NamedTuple
 
-from workbench.results import findings, phrases
+from workbench.results import findings, labels, phrases
 from workbench.results.study import Comparison, StudyRecord
 from workbench.results.tables import bytes_per_step
 
@@ -18,6 +18,7 @@ _TONES: dict[str, Tone] = {"faster": "good", "slower": "bad"}
 class Heading(NamedTuple):
     text: str
     is_figure: bool = False  # its column is aligned as numbers are
+    is_setting: bool = False  # the report's table can be filtered by its values
 
 
 class Cell(NamedTuple):
@@ -36,9 +37,11 @@ class Overview:
     decisions: list[str]
     results: list[str]
     problems: list[str]
+    choices: list[str]
     notices: list[str]
     headings: list[Heading]
     rows: list[list[Cell]]
+    words: list[str]  # for each row, its settings in the ways that one would type them into a filter
 
 
 def shown(value: Any) -> str:
@@ -53,24 +56,55 @@ def shown(value: Any) -> str:
 
 
 def overview(study: StudyRecord) -> Overview:
-    """A row has the run's number, the settings that differ (or else its label), its figures and its parity."""
-    settings = [name.removeprefix("model_overrides.").removeprefix("use_").replace("_", " ") for name in study.varied]
+    """A row has the run's number and label, the settings that differ, its figures and its parity."""
+    sentences = findings.what_to_use(study), findings.results(study), findings.problems(study), findings.choices(study)
+    return Overview(*sentences, findings.notices(study), *_table(study))
+
+
+def close_up(study: StudyRecord) -> Overview:
+    """Of runs that are looked at by themselves, and not chosen between."""
+    limits = list(findings.limits(study))
+    return Overview([], findings.of_each_run(study), findings.problems(study), [], limits, *_table(study))
+
+
+def _table(study: StudyRecord) -> tuple[list[Heading], list[list[Cell]], list[str]]:
+    studies = study.roster.studies
+    settings = [*(["study"] if studies else []), *study.varied]
     figures = ["Step time", "Speed-up [95%]", "Tokens/s", "Sent a step", "Peak memory"]
     headings = [
         Heading("#"),
-        *(Heading(text) for text in settings or ["Run"]),
+        Heading("Run"),
         *(Heading(text, is_figure=True) for text in figures),
         Heading("Parity"),
+        *(Heading(_setting_title(name), is_setting=True) for name in settings),
     ]
 
-    has_several_baselines = len({row.baseline for row in study.comparisons}) > 1
+    baselines = set(study.baselines.values())
+    baseline_is_plain = len(baselines) == 1 and baselines <= set(study.runs)
     rows = []
-    for number, (row, own) in enumerate(zip(study.comparisons, study.settings, strict=True)):
-        names = [_setting_cell(value) for value in own.values()] or [Cell(row.label)]
-        baseline_number = study.runs.index(row.baseline) if has_several_baselines else None
-        rows.append([Cell(str(number), number), *names, *_figure_cells(row, baseline_number), _parity_cell(row)])
-    sentences = findings.what_to_use(study), findings.results(study), findings.problems(study), findings.notices(study)
-    return Overview(*sentences, headings, rows)
+    words = []
+    for row, own in zip(study.comparisons, study.settings, strict=True):
+        values = ({"study": studies[row.run] or None} if studies else {}) | own
+        number = study.number_of(row.run)
+        figure_cells = _figure_cells(row, None if baseline_is_plain else study.number_of(row.baseline))
+        setting_cells = map(_setting_cell, values.values())
+        rows.append([Cell(str(number), number), Cell(row.label), *figure_cells, _parity_cell(row), *setting_cells])
+        words.append(_in_words(values))
+    return headings, rows, words
+
+
+def _setting_title(name: str) -> str:
+    return name.removeprefix("model_overrides.").removeprefix("use_").replace("_", " ")
+
+
+def _in_words(settings: dict[str, Any]) -> str:
+    forms = (
+        form
+        for name, value in settings.items()
+        if value is not None
+        for form in (labels.phrase(name, value), f"{name}={value}", f"{name} {shown(value)}")
+    )
+    return "|".join(dict.fromkeys(forms))
 
 
 def _setting_cell(value: Any) -> Cell:
@@ -100,7 +134,7 @@ def _amount_cell(value: float | None, quantity: phrases.Quantity, note: str) -> 
 
 
 def _speedup_cell(row: Comparison, baseline_number: int | None) -> Cell:
-    """`baseline_number` is None if the whole study has one baseline, which then needs no mention."""
+    """`baseline_number` is None if the table has one baseline, which then needs no mention."""
     speedup = row.speedup
     if speedup is None:
         return _EMPTY

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from workbench.errors import InputError
 from workbench.files import user_path, write_atomically
-from workbench.plots import PANELS
+from workbench.plots import PANELS, Panel
+from workbench.report import sections
 from workbench.report.overview import overview, shown
 from workbench.report.pairs import extremes
-from workbench.report.static import Picture, picture, render
+from workbench.report.static import Picture, pictures, render
 from workbench.results import parity, phrases, reproduce
 from workbench.results.run import RunRecord
 from workbench.results.study import StudyRecord
@@ -29,22 +30,33 @@ class CloseUp(NamedTuple):
     pairs: list[dict[str, Any]]
 
 
-def write_report(study: StudyRecord, path: str | os.PathLike[str]) -> Path:
-    """Writes the file whole or not at all, and returns its path."""
+def checked_target(study: StudyRecord, path: str | os.PathLike[str]) -> Path:
+    """Where the report would go, if there can be one."""
     target = user_path(path)
     if not study.runs:
         raise InputError("the study has no runs to report on; run one first")
     if target.is_dir():
         raise InputError(f"{target} is a folder; name a file, such as {target / 'report.html'}", field="path")
+    return target
+
+
+def write_report(study: StudyRecord, path: str | os.PathLike[str]) -> Path:
+    """Writes the file whole or not at all, and returns its path."""
+    target = checked_target(study, path)
+    chosen = sections.chosen(study)
+    panels = {title: pictures(found, study) for title, found in _panels_by_section().items() if title in chosen}
     page = render(
         "page.html",
-        title=_title(study),
+        title=study.authored.title or default_title(study),
+        notes=study.authored.notes.strip(),
         extent=f"{phrases.counted(len(study), 'run')}, {phrases.counted(len(study.rounds), 'timing round')}",
         basis=phrases.basis(study),
         study=study,
         overview=overview(study),
-        sections=_sections(study),
-        close_ups=_close_ups(study),
+        headline=pictures([PANELS[name] for name in sections.HEADLINE_PANELS], study),
+        sections=[title for title in chosen if panels.get(title, True)],
+        panels=panels,
+        close_ups=_close_ups(study) if "Details" in chosen else {},
         timing_method=_timing_method(study),
         resolution=phrases.percent(study.resolution),
         tolerances=parity.TOLERANCES,
@@ -76,28 +88,27 @@ def _timing_method(study: StudyRecord) -> str:
     return " ".join([*sentences, f"The 95% interval of the rounds' log ratios is {interval}."])
 
 
-def _title(study: StudyRecord) -> str:
+def default_title(study: StudyRecord) -> str:
     """The models, and what else was varied."""
     models = phrases.listed(str(run.config["model"]) for run in study)
     varied = [name.removeprefix("model_overrides.") for name in study.varied if name != "model"]
     return f"{models}: {phrases.listed(varied)}" if varied else models
 
 
-def _sections(study: StudyRecord) -> dict[str, list[Picture]]:
-    """The panels of the whole study that apply, by their section's title."""
-    sections: dict[str, list[Picture]] = {}
+def _panels_by_section() -> dict[str, list[Panel]]:
+    """Those of the whole study, but for the two that the report opens with."""
+    found: dict[str, list[Panel]] = {panel.section: [] for panel in PANELS.values()}
     for panel in PANELS.values():
-        if not panel.per_run and panel.applies(study):
-            sections.setdefault(panel.section, []).append(picture(panel, study))
-    return sections
+        if not panel.per_run and panel.name not in sections.HEADLINE_PANELS:
+            found[panel.section].append(panel)
+    return found
 
 
 def _close_ups(study: StudyRecord) -> dict[RunRecord, CloseUp]:
     close_ups = {}
     total_bytes = 0
     for run in _worth_a_close_up(study):
-        pictures = [picture(panel, study, run) for panel in _PER_RUN_PANELS if panel.applies(run)]
-        close_ups[run] = CloseUp(pictures, extremes(run, each=1))
+        close_ups[run] = CloseUp(pictures(_PER_RUN_PANELS, study, run), extremes(run, each=1))
         total_bytes += len(json.dumps(close_ups[run]))
         if total_bytes > CLOSE_UP_BYTES:
             break

@@ -2,17 +2,19 @@
 
 import base64
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jinja2
 
 from workbench import plots
-from workbench.report.overview import overview, shown
+from workbench.report.notes import notes_html
+from workbench.report.overview import close_up, overview, shown
 from workbench.report.pairs import extremes
 from workbench.results.run import RunRecord
-from workbench.results.study import StudyRecord
+from workbench.results.study import StudyRecord, alone
 
-_STUDY_PANELS = (plots.step_time, plots.speedups, plots.waterfall, plots.volume_by_purpose)
+_STUDY_PANELS = (plots.volume_by_purpose, plots.step_time, plots.speedups, plots.waterfall)
 _RUN_PANELS = (plots.training_curves, plots.step_time, plots.volume_by_purpose)
 
 
@@ -32,6 +34,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters["shown"] = shown
+    environment.filters["markdown"] = notes_html
     return environment
 
 
@@ -39,32 +42,34 @@ def render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(values)
 
 
-def picture(panel: plots.Panel, study: StudyRecord, run: RunRecord | None = None) -> Picture:
-    figure = panel(study, run)
-    png = base64.b64encode(plots.to_png(figure)).decode()
-    return Picture(f"{panel.title}. {figure.get_label()}", plots.css_width(figure), png)
-
-
-def _cell_output(study: StudyRecord, panels: tuple[plots.Panel, ...] = (), run: RunRecord | None = None) -> str:
-    pictures = [picture(panel, study) for panel in panels if panel.applies(study)]
-    return render("cell.html", overview=overview(study), pictures=pictures, run=run, pairs=None)
+def pictures(panels: Iterable[plots.Panel], study: StudyRecord, run: RunRecord | None = None) -> list[Picture]:
+    """Of those that have something to show."""
+    found = []
+    for panel in panels:
+        if figure := panel.draw_if_any(study, run):
+            png = base64.b64encode(plots.to_png(figure)).decode()
+            found.append(Picture(f"{panel.title}. {figure.get_label()}", plots.css_width(figure), png))
+    return found
 
 
 def findings_html(study: StudyRecord) -> str:
-    """The findings over the table of runs."""
-    return _cell_output(study)
+    """The author's title and notes, and the findings over the table of runs."""
+    return render("study.html", authored=study.authored, overview=overview(study), pictures=[])
 
 
 def study_html(study: StudyRecord) -> str:
-    """The findings, the table and the main panels."""
-    return _cell_output(study, _STUDY_PANELS)
+    """The same, and the main panels."""
+    main_panels = pictures(_STUDY_PANELS, study)
+    return render("study.html", authored=study.authored, overview=overview(study), pictures=main_panels)
 
 
 def run_html(run: RunRecord) -> str:
-    """A run's figures, curves, settings and log."""
-    return _cell_output(StudyRecord([run]), _RUN_PANELS, run)
+    """A run's name and figures, as its study has them; and its curves, settings and log."""
+    study = alone(run)
+    values = {"label": study.label_of(run), "overview": close_up(study), "pictures": pictures(_RUN_PANELS, study)}
+    return render("run.html", run=run, **values)
 
 
 def pairs_html(run: RunRecord) -> str:
     """The pair browser: the best and worst margins, with each token coloured by its reward."""
-    return render("cell.html", overview=None, pictures=[], run=None, pairs=extremes(run))
+    return render("pairs.html", label=alone(run).label_of(run), pairs=extremes(run))

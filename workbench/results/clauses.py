@@ -1,8 +1,6 @@
 """The parts of a sentence about a run and its baseline: their names, bytes, speed and parity."""
 
-from typing import NamedTuple
-
-from workbench.results import labels, phrases
+from workbench.results import phrases
 from workbench.results.phrases import amount
 from workbench.results.run import RunRecord
 from workbench.results.study import Comparison, StudyRecord
@@ -11,32 +9,10 @@ from workbench.results.tables import bytes_per_step
 _SAME_VOLUME = 0.005  # a difference in bytes that would round to 0%
 
 
-class Names(NamedTuple):
-    """What a sentence calls a run and its baseline."""
-
-    run: str
-    baseline: str
-    context: str = ""  # the settings that both have, and that the study's other baselines do not
-
-    def in_context(self, sentence: str) -> str:
-        return f"With {self.context}: {sentence}" if self.context else sentence
-
-
-def names(study: StudyRecord, row: Comparison) -> Names:
-    """A run is named by what it changes. So is its baseline, if that is one setting."""
-    settings = dict(zip(study, study.settings, strict=True))
-    ours = settings[row.run]
-    theirs = settings[row.baseline]
-    changed = phrases.changes(theirs, ours)
-    run_name = " + ".join(labels.phrase(name, value) for name, value in changed.items() if value is not None)
-    if not run_name:
-        return Names(row.label, study.label_of(row.baseline))
-    baseline_name = labels.describe(phrases.changes(ours, theirs)) if len(changed) == 1 else ""
-
-    baselines = {other.baseline for other in study.comparisons if other.run.status == "ok" and not other.is_baseline}
-    differ_among_baselines = {name for baseline in baselines for name in phrases.changes(theirs, settings[baseline])}
-    context = {name: value for name, value in ours.items() if name in differ_among_baselines and name not in changed}
-    return Names(run_name, baseline_name or "the baseline", labels.describe(context))
+def name(study: StudyRecord, run: RunRecord) -> str:
+    """Its label; in quotes, if its words could be taken for the sentence's."""
+    label = study.label_of(run)
+    return f"“{label}”" if label.count(" ") > 1 or any(mark in label for mark in ",:;") else label
 
 
 def volume(run: RunRecord, other: RunRecord, baseline: str) -> str | None:

@@ -6,7 +6,7 @@ from workbench.results import clauses, parity, phrases
 from workbench.results.phrases import amount, listed
 from workbench.results.run import PHASES, RunRecord
 from workbench.results.statistics import judged
-from workbench.results.study import Comparison, StudyRecord, Timing, pooled
+from workbench.results.study import Comparison, StudyRecord
 
 
 class Decision(NamedTuple):
@@ -22,11 +22,10 @@ def decisions(study: StudyRecord) -> list[Decision]:
         has_evidence = row.speedup and (row.speedup.has_interval or row.run.basis == "modelled")
         if has_evidence and not row.is_baseline and row.run.mathematics == row.baseline.mathematics:
             alternatives.setdefault(row.baseline, []).append(row)
-    found = []
-    for baseline, rows in alternatives.items():
-        decision = (_among_forecasts if baseline.basis == "modelled" else _among_real_runs)(study, rows)
-        found.append(decision._replace(text=clauses.names(study, rows[0]).in_context(decision.text)))
-    return found
+    return [
+        (_among_forecasts if baseline.basis == "modelled" else _among_real_runs)(study, rows)
+        for baseline, rows in alternatives.items()
+    ]
 
 
 def _ratio(row: Comparison) -> float:
@@ -39,13 +38,7 @@ def _with_verdict(rows: list[Comparison], verdict: str) -> list[Comparison]:
 
 
 def _named(study: StudyRecord, rows: list[Comparison]) -> str:
-    return listed((clauses.names(study, row).run for row in rows), most=3)
-
-
-def _baseline_name(study: StudyRecord, rows: list[Comparison]) -> str:
-    """By the one setting that all the others change, if there is one."""
-    names = {clauses.names(study, row).baseline for row in rows}
-    return names.pop() if len(names) == 1 else "the baseline"
+    return listed((clauses.name(study, row.run) for row in rows), most=3)
 
 
 def _among_real_runs(study: StudyRecord, rows: list[Comparison]) -> Decision:
@@ -53,7 +46,7 @@ def _among_real_runs(study: StudyRecord, rows: list[Comparison]) -> Decision:
     unsound = [row for row in _with_verdict(rows, "faster") if row.parity.verdict != "same"]
     undecided = _with_verdict(sound, "undecided")
     baseline = rows[0].baseline
-    kept = _baseline_name(study, rows)
+    kept = clauses.name(study, baseline)
 
     if parity.departure(baseline) and not all(parity.departure(row.run) for row in rows):
         return Decision(None, f"No decision: {kept} does not follow AdamW, so it is no measure of the others.")
@@ -80,19 +73,18 @@ def _among_real_runs(study: StudyRecord, rows: list[Comparison]) -> Decision:
 
 
 def _switch(study: StudyRecord, best: Comparison) -> Decision:
-    names = clauses.names(study, best)
-    speed = clauses.speed(best, names.baseline, study.resolution)
-    text = f"Use {names.run}: it {speed} and {clauses.parity(best)}."
-    return Decision(best.run, text + _why(study, best.run, best.baseline, names.baseline), best.run)
+    speed = clauses.speed(best, clauses.name(study, best.baseline), study.resolution)
+    text = f"Use {clauses.name(study, best.run)}: it {speed} and {clauses.parity(best)}."
+    return Decision(best.run, text + _why(study, best.run, best.baseline), best.run)
 
 
 def _keep(study: StudyRecord, runner_up: Comparison, kept: str, *, is_only: bool) -> Decision:
     """Every other sound run is slower than the baseline."""
-    name = clauses.names(study, runner_up).run
+    name = clauses.name(study, runner_up.run)
     factor, evidence = clauses.times(runner_up)
     rival = name if is_only else f"the next best, {name}"
     text = f"Keep {kept}: it is {factor} faster than {rival} ({evidence}), which {clauses.parity(runner_up)}."
-    return Decision(runner_up.baseline, text + _why(study, runner_up.baseline, runner_up.run, name), runner_up.run)
+    return Decision(runner_up.baseline, text + _why(study, runner_up.baseline, runner_up.run), runner_up.run)
 
 
 def _close_behind(study: StudyRecord, best: Comparison, rivals: list[Comparison]) -> list[str]:
@@ -108,37 +100,32 @@ def _close_behind(study: StudyRecord, best: Comparison, rivals: list[Comparison]
 
 def _among_forecasts(study: StudyRecord, rows: list[Comparison]) -> Decision:
     baseline = rows[0].baseline
-    kept = _baseline_name(study, rows)
+    kept = clauses.name(study, baseline)
     best = max((row for row in rows if row.run.fits), key=_ratio, default=None)
     if best and (_ratio(best) > 1 or not baseline.fits):
-        names = clauses.names(study, best)
-        text = f"Use {names.run}: it {clauses.speed(best, names.baseline, study.resolution)}"
-        text += "." if baseline.fits else f", and {names.baseline} does not fit."
-        why = _why(study, best.run, baseline, names.baseline) if _ratio(best) > 1 else ""
+        text = f"Use {clauses.name(study, best.run)}: it {clauses.speed(best, kept, study.resolution)}"
+        text += "." if baseline.fits else f", and {kept} does not fit."
+        why = _why(study, best.run, baseline) if _ratio(best) > 1 else ""
         return Decision(best.run, text + why, best.run)
     if baseline.fits:
         return Decision(baseline, f"Keep {kept}: nothing else that fits is forecast to be faster.")
     return Decision(None, f"None of these {len(rows) + 1} configurations is forecast to fit.")
 
 
-def _why(study: StudyRecord, winner: RunRecord, loser: RunRecord, loser_name: str) -> str:
+def _why(study: StudyRecord, winner: RunRecord, loser: RunRecord) -> str:
     """A sentence, after a space, on the phase that the winner saves most in, and on its bytes. It may be empty."""
-
-    def timing(run: RunRecord) -> Timing:
-        shared = [entry.timings[run.id] for entry in study.shared_rounds(winner, loser)]
-        found = pooled(shared) if shared else study.timing(run)
-        assert found, "it has a speed-up"
-        return found
-
-    ours = timing(winner).phases
-    theirs = timing(loser).phases
+    of_winner = study.timing(winner)
+    of_loser = study.timing(loser)
+    assert of_winner and of_loser, "they have a speed-up"
+    ours = of_winner.phases
+    theirs = of_loser.phases
     reasons = []
     savings = {name: theirs[name] - ours[name] for name in PHASES if name in ours and theirs[name] > ours[name]}
     if savings:
         phase = max(savings, key=lambda name: savings[name])
         seconds = f"{amount(ours[phase], 'seconds')} a step against {amount(theirs[phase], 'seconds')}"
         reasons.append(f"saves most in {_PHASE_NAMES.get(phase, phase)} ({seconds})")
-    if volume := clauses.volume(winner, loser, loser_name):
+    if volume := clauses.volume(winner, loser, clauses.name(study, loser)):
         reasons.append(volume)
     return f" It {listed(reasons)}." if reasons else ""
 

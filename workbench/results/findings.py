@@ -19,12 +19,16 @@ from workbench.results.tables import bytes_per_step
 MOST_SENTENCES = 5
 """Of one kind; the rest are counted."""
 
-_LONGEST_LABEL = 50  # a longer one gives way to the run's number in the table
-
 
 def findings(study: StudyRecord) -> list[str]:
     """The decision first, then the results, what went wrong, and what limits them."""
-    return [*what_to_use(study), *results(study), *problems(study), *notices(study)]
+    return [*what_to_use(study), *results(study), *problems(study), *choices(study), *notices(study)]
+
+
+def of_each_run(study: StudyRecord) -> list[str]:
+    """A sentence for each finished run, which recommends nothing."""
+    finished = [row for row in study.comparisons if row.run.status == "ok"]
+    return [_alone(study, row) if row.is_baseline else _against_baseline(study, row) for row in finished]
 
 
 def _capped(sentences: list[str], about_the_rest: str) -> list[str]:
@@ -50,14 +54,14 @@ def _of_runs(study: StudyRecord) -> list[str]:
     """A sentence for each finished run that no decision tells of; or, if there are many, a tally and the extremes."""
     finished = [row for row in study.comparisons if row.run.status == "ok"]
     if not finished:
-        return ["No run has finished."]
+        return [] if study.whole.finished else ["No run has finished."]
     compared = [row for row in finished if not row.is_baseline]
     told = {decision.told for decision in decisions(study)[:MOST_SENTENCES]}
     if len(compared) > MOST_SENTENCES:
         extremes = [_against_baseline(study, row) for row in _extremes(compared) if row.run not in told]
         return [_tally(study, compared), *extremes]
     mentioned = {run for row in compared for run in (row.run, row.baseline)}
-    alone = [_alone(row) for row in finished if row.run not in mentioned]
+    alone = [_alone(study, row) for row in finished if row.run not in mentioned]
     return [*(_against_baseline(study, row) for row in compared if row.run not in told), *alone]
 
 
@@ -70,10 +74,11 @@ def _extremes(rows: list[Comparison]) -> list[Comparison]:
     return ranked if len(ranked) <= 3 else [*ranked[:2], ranked[-1]]
 
 
-def _alone(row: Comparison) -> str:
+def _alone(study: StudyRecord, row: Comparison) -> str:
     """The sentence of a run that is in no comparison."""
+    name = clauses.name(study, row.run)
     if not row.timing:
-        return f"{row.label} finished, with no step after warm-up to time."
+        return f"{name} finished, with no step after warm-up to time."
     speed = f"{row.timing.tokens_per_second:,.0f} tokens/s, {phrases.timing_basis([row.run])}"
     parts = [f"takes {amount(row.timing.step_seconds, 'seconds')} a step ({speed})"]
     if sent := bytes_per_step(row.run):
@@ -81,7 +86,7 @@ def _alone(row: Comparison) -> str:
     losses = [loss for loss in row.run.columns("steps")["loss"] if loss is not None]
     if len(losses) > 1:
         parts.append(f"goes from a loss of {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps")
-    return f"{row.label} {listed(parts)}."
+    return f"{name} {listed(parts)}."
 
 
 def _tally(study: StudyRecord, rows: list[Comparison]) -> str:
@@ -91,7 +96,7 @@ def _tally(study: StudyRecord, rows: list[Comparison]) -> str:
     outcomes["without an interval"] = len(rows) - verdicts.total()
     speeds = listed((f"{count} {outcome}" for outcome, count in outcomes.items() if count), most=5)
     baselines = {row.baseline for row in rows}
-    against = f"“{study.label_of(baselines.pop())}”" if len(baselines) == 1 else "their baselines"
+    against = clauses.name(study, baselines.pop()) if len(baselines) == 1 else "their baselines"
     basis = phrases.timing_basis([row.run for row in rows])
 
     sentence = f"{len(rows)} runs are compared with {against} ({basis}): {speeds}"
@@ -104,16 +109,16 @@ def _tally(study: StudyRecord, rows: list[Comparison]) -> str:
 
 def _against_baseline(study: StudyRecord, row: Comparison) -> str:
     """One sentence on bytes, speed and parity. Its first clause names the baseline."""
-    names = clauses.names(study, row)
-    if volume := clauses.volume(row.run, row.baseline, names.baseline):
+    baseline = clauses.name(study, row.baseline)
+    if volume := clauses.volume(row.run, row.baseline, baseline):
         parts = [volume, clauses.speed(row, None, study.resolution)]
     else:
-        parts = [clauses.speed(row, names.baseline, study.resolution)]
+        parts = [clauses.speed(row, baseline, study.resolution)]
     if row.run.basis != "modelled":
         parts.append(clauses.parity(row))
     if not row.run.fits:
         parts.append("does not fit")
-    return names.in_context(f"{names.run} {listed(parts)}.")
+    return f"{clauses.name(study, row.run)} {listed(parts)}."
 
 
 def _of_effect(effect: Effect) -> str:
@@ -140,13 +145,14 @@ def problems(study: StudyRecord) -> list[str]:
     """A sentence for each run that failed, was stopped, or does not train its baseline's model."""
     sentences = []
     for row in study.comparisons:
+        name = clauses.name(study, row.run)
         if row.run.status == "failed":
             cause, *_details = (row.run.error or "no cause was recorded").split("\n")
-            sentences.append(f"{row.label} failed after {_steps_taken(row.run)}: {cause.rstrip('.')}.")
+            sentences.append(f"{name} failed after {_steps_taken(row.run)}: {cause.rstrip('.')}.")
         elif row.run.status == "stopped":
-            sentences.append(f"{row.label} was stopped after {_steps_taken(row.run)}.")
+            sentences.append(f"{name} was stopped after {_steps_taken(row.run)}.")
         elif row.parity.verdict == "differs":
-            sentences.append(f"{row.label} differs from its baseline: {row.parity.reason}.")
+            sentences.append(f"{name} differs from its baseline: {row.parity.reason}.")
     return _capped(sentences, "failed, were stopped or differ")
 
 
@@ -157,6 +163,22 @@ def _steps_taken(run: RunRecord) -> str:
 # ---- What limits the results
 
 
+def choices(study: StudyRecord) -> list[str]:
+    """What the reader does not see, and the baseline that was chosen."""
+    sentences = []
+    if hidden := study.hidden:
+        sentence = (
+            f"Showing {len(study)} of {len(study.whole)} runs, with the names and figures that they have among all"
+        )
+        if baselines := set(hidden) & set(study.baselines.values()):
+            names = listed(clauses.name(study, run) for run in hidden if run in baselines)
+            sentence += f". Hidden, and still {'a baseline' if len(baselines) == 1 else 'baselines'}: {names}"
+        sentences.append(f"{sentence}.")
+    if study.baseline:
+        sentences.append(f"The chosen baseline is {clauses.name(study, study.baseline)}.")
+    return sentences
+
+
 def notices(study: StudyRecord) -> list[str]:
     """The limits of the figures, then the study's own notices, then its runs'. Each is said once."""
     runs_with: dict[str, list[RunRecord]] = {}
@@ -164,21 +186,18 @@ def notices(study: StudyRecord) -> list[str]:
         for notice in run.notices:
             runs_with.setdefault(notice, []).append(run)
     of_runs = [_attributed(study, notice, runs) for notice, runs in runs_with.items()]
-    return list(dict.fromkeys([*_limits(study), *study.notices, *_capped(of_runs, "are in the runs' notices")]))
+    return list(dict.fromkeys([*limits(study), *study.notices, *_capped(of_runs, "are in the runs' notices")]))
 
 
 def _attributed(study: StudyRecord, notice: str, runs: list[RunRecord]) -> str:
     """The notice with the runs that it is about, unless it is about all."""
     if len(runs) == len(study):
         return notice
-    names = []
-    for run in runs:
-        label = study.label_of(run)
-        names.append(f"“{label}”" if len(label) <= _LONGEST_LABEL else f"run #{study.runs.index(run)}")
+    names = (clauses.name(study, run) for run in runs)
     return f"{notice.removesuffix('.')} ({listed(names, most=3)})."
 
 
-def _limits(study: StudyRecord) -> Iterator[str]:
+def limits(study: StudyRecord) -> Iterator[str]:
     if oversubscribed := [run for run in study if run.oversubscribed]:
         yield _attributed(study, f"Oversubscribed: {phrases.OVERSUBSCRIBED}.", oversubscribed)
     if seconds := study.seconds_to_decide:
@@ -198,7 +217,7 @@ def _limits(study: StudyRecord) -> Iterator[str]:
 
 def _more_timing(study: StudyRecord, seconds: float) -> str:
     undecided = sum(found.seconds_to_decide is not None for found in study.speedups.values())
-    limit = math.ceil(study.timing_seconds + more_seconds(study))
+    limit = math.ceil(study.whole.timing_seconds + more_seconds(study.whole))
     change = f"timing_seconds={limit}"
     if any(run.config.get("rounds") for run in study):
         change += f", output_dir={str(study.folder)!r} and no rounds" if study.folder else " and no rounds"

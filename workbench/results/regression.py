@@ -64,7 +64,7 @@ def recheck(saved: StudyRecord, again: StudyRecord, repeats: dict[RunRecord, Run
         bytes_then, bytes_now = (_bytes_sent(run, end or math.inf) for run in (then, now))
         row = Recheck(label, None, gradients, bytes_then.total(), bytes_now.total(), bytes_then != bytes_now)
         baseline = saved.baselines[then]
-        if baseline is not then and baseline in repeats and repeats[baseline].status == "ok":
+        if baseline != then and baseline in repeats and repeats[baseline].status == "ok":
             before = saved.speedups.get(then)
             after = again.speedup(repeats[baseline], now)
             fallen = bool(before and after and has_fallen(before, after, saved.resolution))

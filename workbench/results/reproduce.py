@@ -11,13 +11,13 @@ from workbench.config.identity import WHOLE_STUDY
 from workbench.errors import ImpossibleError, InputError
 from workbench.results.design import design_of
 from workbench.results.labels import flatten
+from workbench.results.python_text import IMPORT, call, keywords
 from workbench.results.run import RunRecord
 from workbench.results.study import StudyRecord
 from workbench.weights import hub
 
 Values = dict[str, Any]
 
-_LINE_WIDTH = 88
 _OVERRIDE = "model_overrides."
 _NOT_REPRODUCED = (
     "output_dir",  # with it, the runs would be reloaded and not run
@@ -28,8 +28,9 @@ _NOT_REPRODUCED = (
 
 
 def _distinct_runs(study: StudyRecord) -> list[RunRecord]:
-    """A configuration that was run afresh counts once."""
-    return list({run.key: run for run in study}.values())
+    """Those that are shown, and their baselines. A configuration that was run afresh counts once."""
+    needed = {*study, *study.baselines.values(), study.baseline}
+    return list({run.key: run for run in study.whole if run in needed}.values())
 
 
 def _reproducing(run: RunRecord) -> Values:
@@ -46,11 +47,11 @@ def config_of(run: RunRecord) -> Config:
     return Config(**{name: value for name, value in _reproducing(run).items() if name not in left_out})
 
 
-def _bases_to_pin(study: StudyRecord) -> list[str]:
+def _bases_to_pin(runs: Sequence[RunRecord]) -> list[str]:
     """What to do for the base models of adapters, whose commits no setting can name."""
     steps = (
         f"In the adapter_config.json of {run.config['model']!r}, set revision to {commit!r}"
-        for run in study
+        for run in runs
         for name, commit in run.commits.items()
         if name not in (run.config["model"], hub.pinned(name, commit))
     )
@@ -66,9 +67,9 @@ def _common_and_own(runs: Sequence[RunRecord]) -> tuple[Values, list[Values]]:
     return common, own
 
 
-def _registered_code(study: StudyRecord) -> list[str]:
+def _registered_code(runs: Sequence[RunRecord]) -> list[str]:
     """The user's own code that the runs called, such as "loss 'mine'"."""
-    return list(dict.fromkeys(f"{code['kind']} {code['name']!r}" for run in study for code in run.registered))
+    return list(dict.fromkeys(f"{code['kind']} {code['name']!r}" for run in runs for code in run.registered))
 
 
 # ---- Python
@@ -76,29 +77,56 @@ def _registered_code(study: StudyRecord) -> list[str]:
 
 def python_for(given: Mapping[str, Any], axes: Mapping[str, Sequence[Any]], design: str = "grid") -> str:
     """A cell that runs this ablation, and leaves it in `study`."""
-    ablation = _call("wb.ablate", ["base", *_axis_arguments(axes, design)])
+    ablation = call("wb.ablate", ["base", *_axis_arguments(axes, design)])
     return f"{_preamble(given)}\nstudy = {ablation}\nstudy\n"
 
 
 def python_source(study: StudyRecord) -> str:
-    """A cell that makes the study again, and leaves it in `study`."""
+    """A cell that makes the study again, with its choice of baseline and runs, and leaves it in `study`."""
     if not study.runs:
         return ""
     runs = _distinct_runs(study)
+    lines, made = statements(runs)
+    place = {run.key: position for position, run in enumerate(made)}
+    shown = list(dict.fromkeys(place[run.key] for run in study))
+    lines += selection(shown if len(shown) < len(made) else None, place[study.baseline.key] if study.baseline else None)
+    return "\n".join([*lines, "study\n"])
+
+
+def selection(runs: Sequence[int | str] | None, baseline: int | str | None) -> list[str]:
+    """The statement that chooses these of `study`; none if there is no choice."""
+    arguments = [] if runs is None else [repr(runs)]
+    if baseline is not None:
+        arguments.append(f"baseline={baseline!r}")
+    return [f"study = {call('study.select', arguments)}"] if arguments else []
+
+
+def statements(runs: Sequence[RunRecord]) -> tuple[list[str], list[RunRecord]]:
+    """Those that make these runs again as `study`, the import included; and the order that the runs then have."""
     common, own = _common_and_own(runs)
     # One call makes all the real runs, which are under (), and one call the forecasts that have the same arguments.
-    calls: dict[tuple[str, ...], list[Values]] = {}
+    calls: dict[tuple[str, ...], dict[RunRecord, Values]] = {}
     for run, values in zip(runs, own, strict=True):
-        calls.setdefault(_forecast_arguments(run), []).append(values)
+        calls.setdefault(_forecast_arguments(run), {})[run] = values
 
-    lines = [f"# First register the {code}." for code in _registered_code(study)]
-    lines += [f"# {step}." for step in _bases_to_pin(study)]
+    lines = [f"# First register the {code}." for code in _registered_code(runs)]
+    lines += [f"# {step}." for step in _bases_to_pin(runs)]
     lines.append(_preamble(_valid_base(common, own)))
-    for index, (forecast_arguments, rows) in enumerate(calls.items()):
+    made: list[RunRecord] = []
+    for forecast_arguments, rows in calls.items():
         function = "wb.forecast" if forecast_arguments else "wb.ablate"
-        call = _call(function, [*_config_arguments(rows), *forecast_arguments])
-        lines.append(f"study = {call}" if index == 0 else f"study += {call}")
-    return "\n".join([*lines, "study\n"])
+        text = call(function, [*_config_arguments(list(rows.values())), *forecast_arguments])
+        lines.append(f"study += {text}" if made else f"study = {text}")
+        made += _in_order_of_design(rows)
+    return lines, made
+
+
+def _in_order_of_design(rows: dict[RunRecord, Values]) -> list[RunRecord]:
+    """A grid that has grown holds its runs in another order than one call makes them in."""
+    found = design_of(list(rows.values()))
+    if found is None or found.design != "grid":
+        return list(rows)
+    return sorted(rows, key=lambda run: [values.index(rows[run].get(name)) for name, values in found.axes.items()])
 
 
 def _valid_base(common: Values, own: list[Values]) -> Values:
@@ -126,7 +154,7 @@ def _preamble(given: Mapping[str, Any]) -> str:
             values[name] = value
     if overrides:
         values["model_overrides"] = overrides
-    return f"import workbench as wb\n\nbase = {_call('wb.Config', _keywords(values))}"
+    return f"{IMPORT}\nbase = {call('wb.Config', keywords(values))}"
 
 
 def _config_arguments(rows: list[Values]) -> list[str]:
@@ -140,13 +168,13 @@ def _config_arguments(rows: list[Values]) -> list[str]:
 
 
 def _replacement(values: Values) -> str:
-    return f"base.replace({', '.join(_keywords(values))})"
+    return f"base.replace({', '.join(keywords(values))})"
 
 
 def _axis_arguments(axes: Mapping[str, Sequence[Any]], design: str) -> list[str]:
     lists = {name: list(values) for name, values in axes.items()}
     # Keywords would be put after `vary`, and the order of the axes decides the order of the runs.
-    arguments = _keywords(lists) if all(map(str.isidentifier, lists)) else [f"vary={lists!r}"]
+    arguments = keywords(lists) if all(map(str.isidentifier, lists)) else [f"vary={lists!r}"]
     if design != "grid":
         arguments.append(f"design={design!r}")
     return arguments
@@ -169,22 +197,6 @@ def _forecast_arguments(run: RunRecord) -> tuple[str, ...]:
     return tuple(arguments)
 
 
-def _keywords(values: Mapping[str, Any]) -> list[str]:
-    """As keyword arguments. Names that Python does not allow there go last, in one `**{...}`."""
-    keywords = [f"{name}={value!r}" for name, value in values.items() if name.isidentifier()]
-    if dotted := {name: value for name, value in values.items() if not name.isidentifier()}:
-        keywords.append(f"**{dotted!r}")
-    return keywords
-
-
-def _call(function: str, arguments: list[str]) -> str:
-    """On one line if it fits, else with a line for each argument."""
-    line = f"{function}({', '.join(arguments)})"
-    if len(line) <= _LINE_WIDTH and "\n" not in line:
-        return line
-    return f"{function}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
-
-
 # ---- The shell
 
 _JSON_OPENERS = ("[", "{", '"')
@@ -194,10 +206,16 @@ _READ_AS_OTHER_THAN_TEXT = re.compile(
 
 
 def shell_command(study: StudyRecord) -> str | None:
-    """None if no one command gives these runs: they are forecasts, are not a whole design, or need registered code."""
-    if not study.runs or _registered_code(study) or any(run.basis == "modelled" for run in study):
+    """None if no one command gives these runs.
+
+    They are then forecasts, are not a whole design, need registered code, or have a chosen or a hidden baseline.
+    """
+    runs = _distinct_runs(study)
+    if not runs or _registered_code(runs) or any(run.basis == "modelled" for run in runs):
         return None
-    common, own = _common_and_own(_distinct_runs(study))
+    if study.baseline or len(runs) > len({run.key for run in study}):
+        return None
+    common, own = _common_and_own(runs)
     found = design_of(own)
     if found is None:
         return None

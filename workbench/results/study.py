@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,8 +13,8 @@ from typing import Any, Self
 import pydantic
 
 from workbench.config import Config
-from workbench.errors import InputError
-from workbench.results import labels, parity
+from workbench.results.parity import Parity, compare
+from workbench.results.roster import Authored, Roster
 from workbench.results.run import PHASES, RunRecord, json_safe
 from workbench.results.statistics import FEWEST_ROUNDS, Speedup, judged, log_ratios, mean_ratio, rounds_to_decide
 
@@ -55,6 +56,17 @@ class Round(pydantic.BaseModel):
         return self.seconds * own / sum(sum(timing.seconds) for timing in self.timings.values())
 
 
+class RunInStudy(RunRecord):
+    """A run that knows the study that it was taken from, so that it is shown alone as it is there."""
+
+    _study: StudyRecord | None = pydantic.PrivateAttr(default=None)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """It is pickled without its study."""
+        state = super().__getstate__()
+        return state | {"__pydantic_private__": state["__pydantic_private__"] | {"_study": None}}
+
+
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     """A run against its baseline."""
@@ -64,7 +76,7 @@ class Comparison:
     baseline: RunRecord
     timing: Timing | None
     speedup: Speedup | None
-    parity: parity.Parity
+    parity: Parity
 
     @property
     def is_baseline(self) -> bool:
@@ -72,11 +84,14 @@ class Comparison:
 
 
 class StudyRecord:
-    """A sequence of runs, which `wb.Study` shows. A run's baseline is the first finished run with the same mathematics."""
+    """A sequence of runs, which `wb.Study` shows. A run's baseline is the first finished run with the same mathematics.
+
+    A selection only hides runs: the name, the baseline and the figures of each are those that it has in the `whole`.
+    """
 
     def __init__(
-        self, runs: Iterable[RunRecord] = (), rounds: Iterable[Round] = (), *,
-        folder: Path | None = None, notices: Iterable[str] = (), baseline: RunRecord | None = None,
+        self, runs: Iterable[RunRecord] = (), rounds: Iterable[Round] = (), *, folder: Path | None = None,
+        notices: Iterable[str] = (), baseline: RunRecord | None = None, authored: Authored | None = None,
     ) -> None:  # fmt: skip
         # Each run, round and notice is kept once, so that studies which overlap can be added.
         self.runs = list(dict.fromkeys(runs))
@@ -84,6 +99,18 @@ class StudyRecord:
         self.notices = list(dict.fromkeys(notices))
         self.folder = folder
         self.baseline = next((run for run in self.runs if run == baseline), None)  # the user's choice, if any
+        self.roster = Roster(self.runs, authored or Authored())
+        self._selected_from: Self | None = None
+
+    @property
+    def whole(self) -> Self:
+        """This study with its hidden runs."""
+        return self if self._selected_from is None else self._selected_from
+
+    @property
+    def hidden(self) -> list[RunRecord]:
+        shown = set(self.runs)
+        return [run for run in self.whole.runs if run not in shown]
 
     def __len__(self) -> int:
         return len(self.runs)
@@ -93,58 +120,91 @@ class StudyRecord:
 
     def __getitem__(self, which: int | str | RunRecord) -> RunRecord:
         """By position, id or label."""
-        if isinstance(which, RunRecord | str):
-            for run, label in zip(self.runs, self.labels, strict=True):
-                if which in (run, run.id, label):
-                    return run
+        if not isinstance(which, RunRecord | str):
+            return self.runs[which]
+        run = self.roster.find(which) if isinstance(which, str) else which
+        if run is None or run.id not in self._runs_by_id:
             raise KeyError(f"no run {which!r}; there are {self.labels}")
-        return self.runs[which]
+        return self._runs_by_id[run.id]
+
+    @functools.cached_property
+    def _runs_by_id(self) -> dict[str, RunRecord]:
+        return {run.id: run for run in self.runs}
 
     def __add__(self, other: StudyRecord | RunRecord) -> Self:
-        more = StudyRecord([other]) if isinstance(other, RunRecord) else other
-        if not isinstance(more, StudyRecord):
+        """A new study of the runs that both show. They keep the names that their authors gave them."""
+        if not isinstance(other, StudyRecord | RunRecord):
             return NotImplemented
-        folder = self.folder if self.folder == more.folder else None
-        notices = self.notices + more.notices
+        more = StudyRecord([other], authored=alone(other).authored) if isinstance(other, RunRecord) else other
+        shares_a_folder = self.folder == more.folder
+        writing = self.authored if shares_a_folder else Authored()
         return type(self)(
-            self.runs + more.runs, self.rounds + more.rounds, folder=folder, notices=notices, baseline=self.baseline
+            self.runs + more.runs,
+            self.rounds + more.rounds,
+            folder=self.folder if shares_a_folder else None,
+            notices=self.notices + more.notices,
+            baseline=self.baseline,
+            authored=writing.model_copy(update={"names": more.authored.names | self.authored.names}),
         )
 
     def select(
         self, runs: Sequence[int | str | RunRecord] | None = None, *, baseline: int | str | RunRecord | None = None
     ) -> Self:
-        """Some of the runs, or all of them against another baseline."""
+        """Some of the runs, or all of them against another baseline. A baseline that is hidden remains the baseline."""
         kept = self.runs if runs is None else [self[which] for which in runs]
-        chosen = self.baseline if baseline is None else self[baseline]
-        if baseline is not None and chosen not in kept:
-            raise InputError(f"the baseline {baseline!r} is not among the selected runs", field="baseline")
-        return type(self)(kept, self.rounds, folder=self.folder, notices=self.notices, baseline=chosen)
+        whole = self.whole
+        if baseline is not None:
+            whole = self._study_of(whole.runs, self[baseline])
+            whole.roster = self.roster
+        selection = self._study_of([], None)
+        selection.runs = [whole[run] for run in dict.fromkeys(kept)]
+        selection.baseline = whole.baseline
+        selection.roster = self.roster
+        selection._selected_from = whole
+        return selection
+
+    def standalone(self) -> Self:
+        """The runs that are shown, as a study of their own: named, timed and compared among themselves."""
+        return self._study_of(self.runs, self.baseline)
+
+    def _study_of(self, runs: list[RunRecord], baseline: RunRecord | None) -> Self:
+        kept: dict[str, Any] = {"folder": self.folder, "notices": self.notices, "authored": self.authored}
+        return type(self)(runs, self.rounds, baseline=baseline, **kept)
+
+    # ---- Who is who
+
+    @property
+    def authored(self) -> Authored:
+        """The title, notes, names and sections that were given to it."""
+        return self.roster.authored
 
     @functools.cached_property
     def settings(self) -> list[dict[str, Any]]:
-        """For each run, the settings in which the runs differ."""
-        return labels.differing(self.runs)
+        """For each run, the settings in which the runs of the whole study differ."""
+        return [self.roster.settings[run] for run in self.runs]
 
     @property
     def varied(self) -> list[str]:
         """The names of those settings."""
         return list(self.settings[0]) if self.runs else []
 
-    @functools.cached_property
+    @property
     def labels(self) -> list[str]:
-        """Short, distinct names that mention only those settings."""
-        return labels.name_runs(self.runs, self.settings)
+        """Distinct names: those that were given, or else short ones that mention only those settings."""
+        labels = self.roster.labels
+        return [labels[run] for run in self.runs]
 
     @property
     def by_label(self) -> dict[str, RunRecord]:
         return dict(zip(self.labels, self.runs, strict=True))
 
     def label_of(self, run: RunRecord) -> str:
-        return self._label_by_run[run]
+        """Also of a hidden run."""
+        return self.roster.labels[run]
 
-    @functools.cached_property
-    def _label_by_run(self) -> dict[RunRecord, str]:
-        return dict(zip(self.runs, self.labels, strict=True))
+    def number_of(self, run: RunRecord) -> int:
+        """Its position in the whole study."""
+        return self.roster.numbers[run]
 
     @functools.cached_property
     def finished(self) -> list[RunRecord]:
@@ -153,7 +213,7 @@ class StudyRecord:
     @property
     def resolution(self) -> float:
         """The smallest difference in step time worth knowing. If the runs were given several, the finest."""
-        latest = {run.key: run for run in self.finished}  # continuing a study leaves its other runs as they were
+        latest = {run.key: run for run in self.whole.finished}  # continuing a study leaves its other runs as they were
         given = [run.config["resolution"] for run in latest.values() if run.config.get("resolution")]
         return min(given, default=Config.model_fields["resolution"].default)
 
@@ -161,6 +221,17 @@ class StudyRecord:
 
     def timing(self, run: RunRecord) -> Timing | None:
         """From the timing rounds if there are any, else from the run's own steps after warm-up."""
+        timings = self.whole._timings
+        if run not in timings:
+            timings[run] = self.whole._timing(run)
+        return timings[run]
+
+    @functools.cached_property
+    def _timings(self) -> dict[RunRecord, Timing | None]:
+        """Those that have been asked for."""
+        return {}
+
+    def _timing(self, run: RunRecord) -> Timing | None:
         rounds = self.shared_rounds(run)
         if not rounds:
             return _timing_of_training(run)
@@ -198,58 +269,78 @@ class StudyRecord:
 
     # ---- Comparing
 
-    @functools.cached_property
+    @property
     def comparisons(self) -> list[Comparison]:
         """Each run against its baseline, in the study's order."""
         return [
-            Comparison(run, label, self.baselines[run], self.timing(run), self.speedups.get(run), self._parity(run))
+            Comparison(run, label, self.baselines[run], self.timing(run), self.speedups.get(run), self.parity(run))
             for label, run in zip(self.labels, self.runs, strict=True)
         ]
 
     @functools.cached_property
     def baselines(self) -> dict[RunRecord, RunRecord]:
+        """Of each run that is shown. The baseline itself may be hidden."""
+        if self.whole is not self:
+            return {run: self.whole.baselines[run] for run in self.runs}
         return {run: self._baseline_of(run) for run in self.runs}
 
-    def _candidates(self, run: RunRecord) -> list[RunRecord]:
-        """The finished runs, with the user's choice in front. Forecasts go with forecasts, and real runs with real."""
-        chosen_first = dict.fromkeys([self.baseline, *self.finished])
-        finished = [other for other in chosen_first if other and other.status == "ok"]
-        return [other for other in finished if (other.basis == "modelled") == (run.basis == "modelled")]
+    @functools.cached_property
+    def _chosen_first(self) -> list[RunRecord]:
+        """The finished runs, with the user's choice in front."""
+        return [run for run in dict.fromkeys([self.baseline, *self.finished]) if run and run.status == "ok"]
+
+    def _candidates(self, run: RunRecord) -> Iterator[RunRecord]:
+        """For its baseline, best first. Forecasts go with forecasts, and real runs with real."""
+        return (other for other in self._chosen_first if (other.basis == "modelled") == (run.basis == "modelled"))
+
+    def _first_of_its_kind(self, run: RunRecord) -> RunRecord | None:
+        """The first candidate with the same mathematics, if there are at least two."""
+        alike = (other for other in self._candidates(run) if other.mathematics == run.mathematics)
+        first = next(alike, None)
+        return first if next(alike, None) else None
 
     def _baseline_of(self, run: RunRecord) -> RunRecord:
-        candidates = self._candidates(run)
-        same_mathematics = [other for other in candidates if other.mathematics == run.mathematics]
-        if len(same_mathematics) > 1:
-            baseline = same_mathematics[0]
-        elif candidates:  # then only the times can be compared
-            baseline = candidates[0]
-        else:
-            baseline = run
+        # With a run of another kind, only the times can be compared.
+        baseline = self._first_of_its_kind(run) or next(self._candidates(run), run)
         if baseline == self.baseline:
             return baseline
         # If it was run afresh, only a repeat of it may share rounds with `run`.
-        repeats = [other for other in candidates if other.key == baseline.key]
-        return next((other for other in [baseline, *repeats] if self.shared_rounds(other, run)), baseline)
+        repeats = (other for other in self._candidates(run) if other.key == baseline.key)
+        return next(
+            (other for other in itertools.chain([baseline], repeats) if self.shared_rounds(other, run)), baseline
+        )
 
-    def _parity(self, run: RunRecord) -> parity.Parity:
+    def parity(self, run: RunRecord) -> Parity:
+        """Whether it trains the same model as its baseline."""
+        parities = self.whole._parities
+        if run not in parities:
+            parities[run] = self.whole._parity(run)
+        return parities[run]
+
+    @functools.cached_property
+    def _parities(self) -> dict[RunRecord, Parity]:
+        """Those that have been asked for."""
+        return {}
+
+    def _parity(self, run: RunRecord) -> Parity:
         if run.status != "ok":
             reason = "the run failed" if run.status == "failed" else "the run was stopped"
-            return parity.Parity("not comparable", reason=reason)
+            return Parity("not comparable", reason=reason)
         baseline = self.baselines[run]
-        if baseline is run and sum(other.mathematics == run.mathematics for other in self._candidates(run)) == 1:
-            return parity.Parity("not comparable", reason="no other run has the same mathematics")
-        return parity.compare(baseline, run)
+        if baseline == run and not self._first_of_its_kind(run):
+            return Parity("not comparable", reason="no other run has the same mathematics")
+        return compare(baseline, run)
 
     def speedup(self, baseline: RunRecord, run: RunRecord) -> Speedup | None:
         """Of any run over any other, yet to be `judged`. None if either has no timed step."""
         shared = self.shared_rounds(baseline, run)
-        if baseline is not run and len(shared) >= FEWEST_ROUNDS:
+        if baseline != run and len(shared) >= FEWEST_ROUNDS:
             return ratio_over(shared, self._samples(baseline, run))
         theirs = self.timing(baseline)
         ours = self.timing(run)
         if not (theirs and ours):
             return None
-        return Speedup(1.0, low=1.0, high=1.0) if baseline is run else Speedup(theirs.step_seconds / ours.step_seconds)
+        return Speedup(1.0, low=1.0, high=1.0) if baseline == run else Speedup(theirs.step_seconds / ours.step_seconds)
 
     def _samples(self, baseline: RunRecord, run: RunRecord) -> list[float]:
         shared = self.shared_rounds(baseline, run)
@@ -258,6 +349,8 @@ class StudyRecord:
     @functools.cached_property
     def speedups(self) -> dict[RunRecord, Speedup]:
         """Of each finished run that has a timed step, over its baseline, with its verdict."""
+        if self.whole is not self:
+            return {run: self.whole.speedups[run] for run in self.runs if run in self.whole.speedups}
         unjudged = {run: found for run in self.finished if (found := self.speedup(self.baselines[run], run))}
         verdicts = dict(zip(unjudged, judged(list(unjudged.values()), self.resolution), strict=True))
         rivals = sum(found.p_value is not None and not found.winner for found in verdicts.values())
@@ -272,7 +365,7 @@ class StudyRecord:
     @property
     def undecided(self) -> list[RunRecord]:
         """The real runs whose comparison with their baseline more timing would decide."""
-        real = [run for run in self.finished if run.basis != "modelled" and self.baselines[run] is not run]
+        real = [run for run in self.finished if run.basis != "modelled" and self.baselines[run] != run]
         return [run for run in real if run not in self.speedups or self.speedups[run].verdict == "undecided"]
 
     @property
@@ -300,6 +393,14 @@ class StudyRecord:
         if len(shown) < len(self):
             shown.append("…")
         return f"<Study of {len(self)} runs: {'; '.join(shown)}>"
+
+
+def alone(run: RunRecord) -> StudyRecord:
+    """The run by itself: as a selection from the study that it was taken from, if it knows that."""
+    study = run._study if isinstance(run, RunInStudy) else None
+    if study is None or not any(member is run for member in study.runs):  # an altered copy is no member
+        return StudyRecord([run])
+    return study.select([run])
 
 
 def ratio_over(rounds: Sequence[Round], samples: Sequence[float]) -> Speedup:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.results.csv_text import csv_text
 from workbench.results.effects import Effect, effects
 from workbench.results.labels import phrase
 from workbench.results.run import COLUMNS, RunRecord
@@ -53,6 +54,7 @@ def _forecast_columns(run: RunRecord) -> dict[str, Any]:
 
 def summary(study: StudyRecord) -> pd.DataFrame:
     """`study.table()`: a row for each run, by its label."""
+    studies = study.roster.studies
     rows = [
         {
             **settings,
@@ -72,6 +74,8 @@ def summary(study: StudyRecord) -> pd.DataFrame:
             "baseline": study.label_of(row.baseline),
             "oversubscribed": row.run.oversubscribed,
             **_forecast_columns(row.run),
+            **({"study": studies[row.run]} if studies else {}),
+            "id": row.run.id,
         }
         for row, settings in zip(study.comparisons, study.settings, strict=True)
     ]
@@ -92,13 +96,6 @@ def effects_table(study: StudyRecord) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns)
 
 
-def _escape_formula(cell: Any) -> Any:
-    """The cell, behind an apostrophe if it is text that a spreadsheet would run."""
-    if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))):
-        return f"'{cell}"
-    return cell
-
-
 def to_csv(study: StudyRecord) -> str:
     """`study.table()`, safe to open in a spreadsheet."""
-    return summary(study).reset_index().map(_escape_formula).to_csv(index=False)
+    return csv_text(summary(study).reset_index())

@@ -7,6 +7,7 @@ from typing import Any
 from workbench.errors import InputError
 from workbench.results import phrases
 from workbench.results.run import RunRecord
+from workbench.results.study import alone
 
 # The format's kinds of event, which it calls phases.
 _METADATA = "M"
@@ -35,13 +36,16 @@ def chrome_trace(run: RunRecord) -> str:
 
     Transfers that are in flight together get a track each.
     """
+    study = alone(run)
+    label = study.label_of(run)
     timeline = run.columns("timeline")
     if not timeline["rank"]:
-        raise InputError(f"run {run.id} has no timeline; choose a real run that finished a step")
+        raise InputError(f"the run {label!r} has no timeline; choose a real run that finished a step")
     basis = phrases.timing_basis([run])
+    processes = {_process_id(rank): f"{label}: rank {rank} ({basis})" for rank in sorted(set(timeline["rank"]))}
     events: list[dict[str, Any]] = [
-        {"ph": _METADATA, "name": "process_name", "pid": _process_id(rank), "args": {"name": f"rank {rank} ({basis})"}}
-        for rank in sorted(set(timeline["rank"]))
+        {"ph": _METADATA, "name": "process_name", "pid": process_id, "args": {"name": name}}
+        for process_id, name in processes.items()
     ]
 
     tracks: dict[tuple[int, str], list[_Track]] = {}  # by rank and lane
@@ -57,5 +61,5 @@ def chrome_trace(run: RunRecord) -> str:
         track.free_from = end
         events.append({"ph": _COMPLETE, "name": name, "cat": lane, **track.ids, "ts": start, "dur": end - start})
 
-    about = {"run": run.id, "step": timeline["step"][0], "basis": basis}
+    about = {"run": run.id, "label": label, "settings": study.settings[0], "step": timeline["step"][0], "basis": basis}
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about})

@@ -1,63 +1,79 @@
 """A study in tabs: findings, panels, pairs and details. Only the tab in view is drawn."""
 
 import contextlib
+import dataclasses
+import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ipywidgets as widgets
 
 from workbench.api.results import Run, Study
-from workbench.errors import InputError, suggest
-from workbench.plots import PANELS
-from workbench.ui import background, exports, markup, shell
+from workbench.errors import InputError
+from workbench.results import reopen
+from workbench.results.roster import Authored
+from workbench.results.study import alone
+from workbench.ui import background, exports, markup, pages, shell
+from workbench.ui.authoring import ReportForm
+from workbench.ui.takeaway import CopyAsPython, Saved
 
-_HEADLINE_PANELS = ("step_time", "volume_by_purpose")
 _WAITING = "Drawing… While ranks are at work this waits for a pause, so as not to disturb their timings."
 
-Export = Callable[[Study], exports.Saved]
-Pages = dict[str, list[str]]
-"""Title -> the names of what the page shows: keys of `PANELS`, or "findings", "pairs" or "details"."""
+Export = Callable[[Study], Saved]
 
 
-class _InView(NamedTuple):
-    page: str
-    run_id: str  # empty on a page that shows no single run
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """The study as it is chosen, and what has been drawn of it. Any change makes a new one, so none goes stale."""
+
+    study: Study
+    authored: Authored
+    parts: dict[tuple[str, str], str] = dataclasses.field(default_factory=dict)  # HTML, by name and run id or ""
 
 
 class Results(shell.Frame):
     """The results alone, of any study. `panels` keeps some of `wb.plots.PANELS`, or "findings" or "pairs"."""
 
     def __init__(self, study: Study | Run | None = None, panels: Sequence[str] | None = None) -> None:
-        self._only = None if panels is None else _checked(panels)
+        self._only = None if panels is None else pages.checked(panels)
         self.study = Study()
         self.drawing = background.Later(self._draw, idle=True)
         self.drawing_seconds = 0.0  # that the last drawing took
+        self.listeners: list[Callable[[str], None]] = [self._leave_in_notebook]
+        """Each is given the page in view as static HTML whenever that changes, from any thread; "" if there is none."""
 
+        self._view = _View(self.study, self.study.authored)
         self._hidden_ids: set[str] = set()
         self._is_choosing = False
-        self._chips: dict[str, Any] = {}  # by run id; made only while choosing, as there may be hundreds
-        self._pages: Pages = {}
-        self._drawn: dict[_InView, str] = {}  # HTML
+        self._pages: pages.Pages = {}
+        self._static_html = ""
         self._pending_exports: list[Export] = []
+        self._exported: Saved | None = None  # whose link is on screen
+        self._lock = threading.RLock()  # over the widgets, which the kernel, a study and the drawing all set
         self._is_setting_widgets = False  # this class is, and not the user
 
         self._baseline = widgets.Dropdown(description="Baseline")
         self._choose = shell.button("Choose runs", "Choose which runs to show", self._toggle_chips)
-        toolbar = shell.row(
-            self._baseline,
-            self._choose,
-            shell.spacer(),
-            shell.button("Export HTML", "One offline file with every panel", lambda: self._export(exports.report)),
+        self._close_up = widgets.Dropdown(description="Close-up of", tooltip="For one run's panels, and the trace")
+        self._form = ReportForm(self._refresh)
+        self._code = CopyAsPython(lambda: reopen.python_source(self.view))
+        self._actions = shell.row(
+            self._form.button,
+            shell.button("Export HTML", "The report, as one offline file", lambda: self._export(exports.report)),
             shell.button("Export CSV", "The table of runs", lambda: self._export(exports.table)),
-            shell.button("Export trace", "One run's step, for Perfetto", lambda: self._export(self._trace)),
+            shell.button("Export trace", "A step of the close-up's run, for Perfetto", self._export_trace),
+            self._code.button,
         )
-        self._chip_row = shell.styled(shell.row(), "hidden")
+        self._chip_row = shell.styled(shell.row(), "hidden")  # filled only while choosing, as there may be hundreds
         self._saved = widgets.HTML()
         self._tabs = widgets.Tab()
-        self._close_up = shell.styled(widgets.Dropdown(description="Close-up of"), "hidden")
         self._body = shell.styled(widgets.HTML(), "page")
-        super().__init__(toolbar, self._chip_row, self._saved, self._tabs, self._close_up, self._body)
+        choices = shell.styled(shell.row(self._baseline, self._choose, self._close_up), "choices")
+        super().__init__(
+            choices, self._chip_row, self._actions, self._form, self._code, self._saved, self._tabs, self._body
+        )
         shell.styled(self, "results")
 
         self._baseline.observe(self._selection_changed, "value")
@@ -68,22 +84,21 @@ class Results(shell.Frame):
     @property
     def view(self) -> Study:
         """The runs that are shown, against the chosen baseline."""
-        study = self.study
-        runs = self._shown_runs(study)
-        baseline = next((run for run in runs if run.id == self._baseline.value), None)
-        return study.select(runs, baseline=baseline)
+        return self._view.study
 
     def show(self, study: Study | Run) -> None:
-        """Takes another study, or a later state of the same one. Choices that still apply are kept."""
+        """Takes another study; or a later state of the same one, for which the choices are kept."""
         if not isinstance(study, Study | Run):
             message = f"expected a Study or a Run, got {study!r}; wb.load reads one from a folder"
             raise InputError(message, field="study")
-        self.study = Study([study]) if isinstance(study, Run) else study
-        self._drawn = {}  # a new one, as a drawing under way still writes to the old
-        shell.set_class(self, "hidden", not self.study)
-        if self.study:
-            self._offer_runs()
-            self.drawing.request()
+        if isinstance(study, Run):
+            study = selected if isinstance(selected := alone(study), Study) else Study([study])
+        with self._setting_widgets():
+            if not _continues(study, self.study):
+                self._forget()
+            self.study = study
+            shell.set_class(self, "hidden", not study)
+            self._refresh()
 
     def wait(self, timeout: float | None = None) -> None:
         """Blocks until what is in view has been drawn, and the exports are written."""
@@ -92,115 +107,212 @@ class Results(shell.Frame):
 
     @contextlib.contextmanager
     def _setting_widgets(self) -> Iterator[None]:
-        self._is_setting_widgets = True
-        try:
-            yield
-        finally:
-            self._is_setting_widgets = False
+        with self._lock:
+            before = self._is_setting_widgets
+            self._is_setting_widgets = True
+            try:
+                yield
+            finally:
+                self._is_setting_widgets = before
+
+    def _forget(self) -> None:
+        """Nothing of one study may stay on screen with another."""
+        self._hidden_ids = set()
+        self._pending_exports = []
+        self._exported = None
+        self._baseline.options = self._close_up.options = ()
+        self._saved.value = ""
+        self._lay_out_tabs({})
+        self._body.value = markup.soft(_WAITING)
+        self._tell_listeners("")
+
+    def _refresh(self) -> None:
+        """Makes the view anew from the study and the choices, and has it drawn."""
+        with self._setting_widgets():
+            study = self.study
+            shown = [run for run in study if run.id not in self._hidden_ids]
+            if not shown:  # the last chip to be turned off turns all on again
+                self._hidden_ids = set()
+                shown = list(study)
+            self._offer_runs(shown)
+            self._view = _View(study.select(shown, baseline=self._baseline.value or None), study.authored)
+            self._form.show(self.view)
+            self._code.clear()
+            self._withdraw_link()
+        if study:
+            self.drawing.request()
 
     # ---- Choosing runs
 
-    def _shown_runs(self, study: Study) -> list[Run]:
-        """All of them, if all are hidden."""
-        return [run for run in study if run.id not in self._hidden_ids] or list(study)
-
-    def _offer_runs(self) -> None:
+    def _offer_runs(self, shown: list[Run]) -> None:
         study = self.study
-        shown = self._shown_runs(study)
-        baselines = [(study.label_of(run), run.id) for run in shown if run.status == "ok"]
-        with self._setting_widgets():
-            _refill(self._baseline, [("First of each kind", ""), *baselines])
-            _refill(self._close_up, [(study.label_of(run), run.id) for run in shown])
-            if self._is_choosing:
-                self._chip_row.children = [self._chip(run, study.label_of(run), run in shown) for run in study]
+        own_baseline = study.label_of(study.baseline) if study.baseline else "First of each kind"
+        baselines = [(study.label_of(run), run.id) for run in study.finished if run != study.baseline]
+        _refill(self._baseline, [(own_baseline, ""), *baselines])
+        _refill(self._close_up, [(study.label_of(run), run.id) for run in shown])
+        shell.set_class(self._close_up, "hidden", len(shown) < 2)
         self._choose.description = f"Runs: {len(shown)} of {len(study)}"
+        self._offer_chips()
 
-    def _chip(self, run: Run, label: str, is_on: bool) -> Any:
-        if run.id not in self._chips:
-            self._chips[run.id] = shell.styled(widgets.ToggleButton(), "chip")
-            self._chips[run.id].observe(self._selection_changed, "value")
-        chip = self._chips[run.id]
-        chip.description = label
-        chip.value = is_on
+    def _offer_chips(self) -> None:
+        if not self._is_choosing:
+            return
+        self._chip_row.children += tuple(self._chip() for _ in range(len(self._chip_row.children), len(self.study)))
+        for chip, run in itertools.zip_longest(self._chip_row.children, self.study):
+            shell.set_class(chip, "hidden", run is None)
+            if run is not None:
+                chip.description = chip.tooltip = self.study.label_of(run)
+                chip.value = run.id not in self._hidden_ids
+
+    def _chip(self) -> Any:
+        chip = shell.styled(widgets.ToggleButton(value=True), "chip")
+        chip.observe(self._chip_pressed, "value")
         return chip
 
     def _toggle_chips(self) -> None:
-        self._is_choosing = not self._is_choosing
-        shell.set_class(self._chip_row, "hidden", not self._is_choosing)
-        self._offer_runs()
+        with self._setting_widgets():
+            self._is_choosing = not self._is_choosing
+            shell.set_class(self._chip_row, "hidden", not self._is_choosing)
+            self._offer_chips()
+
+    def _chip_pressed(self, change: Any) -> None:
+        with self._lock:
+            if not self._is_setting_widgets:
+                chips = zip(self.study, self._chip_row.children, strict=False)
+                self._hidden_ids = {run.id for run, chip in chips if not chip.value}
+                self._selection_changed(change)
 
     def _selection_changed(self, _: Any) -> None:
-        if not self._is_setting_widgets:
-            self._hidden_ids = {run_id for run_id, chip in self._chips.items() if not chip.value}
-            self.show(self.study)
+        with self._lock:
+            if not self._is_setting_widgets:
+                self._body.value = markup.soft(_WAITING)  # what is there was drawn for another choice
+                self._refresh()
 
     # ---- Drawing
 
-    def _in_view(self) -> _InView:
-        page, names = list(self._pages.items())[self._tabs.selected_index or 0]
-        return _InView(page, self._close_up.value if any(map(_shows_one_run, names)) else "")
+    def _parts_in_view(self) -> list[tuple[str, str]]:
+        names = list(self._pages.values())[self._tabs.selected_index or 0] if self._pages else []
+        return [(name, self._close_up.value if pages.shows_one_run(name) else "") for name in names]
 
-    def _page_turned(self, _: Any) -> None:
-        if not self._is_setting_widgets:
-            self._show_page(if_not_drawn=markup.soft(_WAITING))
+    def _page_turned(self, change: Any) -> None:
+        with self._lock:
+            if self._is_setting_widgets:
+                return
+            if self._view.authored != self.study.authored:  # a cell has changed it
+                self._refresh()
+            if change.owner is self._close_up:
+                self._withdraw_link()
+            self._show_what_is_drawn()
             self.drawing.request()
 
-    def _show_page(self, if_not_drawn: str) -> None:
-        in_view = self._in_view()
-        has_a_choice_of_run = bool(in_view.run_id) and len(self._close_up.options) > 1
-        shell.set_class(self._close_up, "hidden", not has_a_choice_of_run)
-        self._body.value = self._drawn.get(in_view, if_not_drawn)
+    def _show_what_is_drawn(self) -> None:
+        drawn = [self._view.parts.get(part) for part in self._parts_in_view()]
+        self._body.value = "".join(filter(None, drawn)) + (markup.soft(_WAITING) if None in drawn else "")
 
     def _draw(self) -> None:
         """Draws the page in view, and then writes the exports that were asked for."""
         began = time.monotonic()
-        drawn = self._drawn  # taken before the study, so that an old study is never drawn into a new one's pages
-        view = self.view
-        if not view:
+        view = self._view
+        if not view.study:
             return
         try:
-            self._lay_out_tabs(_pages_of(view, self._only))
-            in_view = self._in_view()
-            if in_view not in drawn:
-                names = self._pages[in_view.page]
-                drawn[in_view] = "".join(markup.attempt(_render, name, view, in_view.run_id) for name in names)
-            self._show_page(if_not_drawn=self._body.value)  # the user may have turned the page meanwhile
+            self._draw_page(view)
         except Exception as error:
             self._body.value = markup.error_html(error)
         self.drawing_seconds = time.monotonic() - began
-        while self._pending_exports:
-            self._saved.value = markup.attempt(_exported_html, self._pending_exports.pop(0), view)
+        self._write_exports(view)
 
-    def _lay_out_tabs(self, pages: Pages) -> None:
-        """Stays on the page in view, if that is among the new ones."""
-        if list(pages) == list(self._pages):
-            self._pages = pages
-            return
-        current = self._in_view().page if self._pages else None
+    def _draw_page(self, view: _View) -> None:
+        """Gives up as soon as the view has changed, since another drawing is then due."""
+        found = pages.pages_of(view.study, self._only)
         with self._setting_widgets():
-            self._pages = pages
-            self._tabs.children = [widgets.Box() for _ in pages]  # the one body lies below the tabs
-            self._tabs.titles = tuple(pages)
-            self._tabs.selected_index = list(pages).index(current) if current in pages else 0
+            if view is not self._view:
+                return
+            self._lay_out_tabs(found)
+            in_view = self._parts_in_view()
+        # A saved notebook has no tabs, so it gets the findings with any page.
+        kept = list(dict.fromkeys([("findings", ""), *in_view])) if "Findings" in found else in_view
+        for name, run_id in dict.fromkeys([*in_view, *kept]):
+            if (name, run_id) not in view.parts:
+                view.parts[name, run_id] = markup.attempt(pages.part_html, name, view.study, run_id)
+            with self._lock:
+                if view is not self._view or in_view != self._parts_in_view():
+                    return
+                if self._body.value.endswith(markup.soft(_WAITING)):  # an earlier state stays until this one is whole
+                    self._show_what_is_drawn()
+        with self._lock:
+            if view is self._view:
+                self._show_what_is_drawn()
+                self._tell_listeners("".join(view.parts[part] for part in kept))
+
+    def _lay_out_tabs(self, found: pages.Pages) -> None:
+        """Stays on the page in view, if that is among the new ones."""
+        titles = list(self._pages)
+        self._pages = found
+        if list(found) == titles:
+            return
+        current = titles[self._tabs.selected_index or 0] if titles else None
+        unused = self._tabs.children
+        self._tabs.children = [widgets.Box() for _ in found]  # the one body lies below the tabs
+        self._tabs.titles = tuple(found)
+        if found:
+            self._tabs.selected_index = list(found).index(current) if current in found else 0
+        for box in unused:
+            box.layout.close()
+            box.close()
+
+    def _tell_listeners(self, html: str) -> None:
+        if html != self._static_html:
+            self._static_html = html
+            for listener in self.listeners:
+                listener(html)
 
     # ---- Exports
 
     def _export(self, export: Export) -> None:
-        self._saved.value = markup.soft("Writing… While ranks are at work this waits for a pause.")
-        self._pending_exports.append(export)
+        with self._lock:
+            if self._view.authored != self.study.authored:  # a cell has changed it
+                self._refresh()
+            self._exported = None
+            self._saved.value = markup.soft("Writing… While ranks are at work this waits for a pause.")
+            self._pending_exports.append(export)
         self.drawing.request()
 
-    def _trace(self, study: Study) -> exports.Saved:
-        return exports.trace(study, self._close_up.value)
+    def _export_trace(self) -> None:
+        self._export(lambda study: exports.trace(study, self._close_up.value))
+
+    def _write_exports(self, view: _View) -> None:
+        while True:
+            with self._lock:
+                pending = self._pending_exports
+                if view is not self._view or not pending:
+                    return
+                export = pending.pop(0)
+            saved = None
+            try:
+                saved = export(view.study)
+                html = saved.html()
+            except Exception as error:
+                html = markup.error_html(error)
+            with self._lock:
+                if pending is self._pending_exports:  # and not of a study that has since been replaced
+                    self._exported = saved
+                    self._saved.value = html
+                    if view is not self._view:
+                        self._withdraw_link()
+
+    def _withdraw_link(self) -> None:
+        """It would serve a file of what was on screen before."""
+        if self._exported:
+            self._saved.value = markup.soft(f"{self._exported.path} was written before the last change.")
+            self._exported = None
 
 
-def _checked(panels: Sequence[str]) -> list[str]:
-    names = [panels] if isinstance(panels, str) else list(panels)
-    known = [*PANELS, "findings", "pairs", "details"]
-    for name in names or [""]:  # none at all is refused like an unknown one
-        if name not in known:
-            raise InputError(f"there is no panel {name!r}. {suggest(name, known)}", field="panels")
-    return names
+def _continues(study: Study, earlier: Study) -> bool:
+    """Whether it is the same study, which may have grown."""
+    if study.folder and study.folder == earlier.folder:
+        return bool(set(study.runs) & set(earlier.runs))
+    return study.folder == earlier.folder and study.runs == earlier.runs
 
 
 def _refill(dropdown: Any, options: list[tuple[str, str]]) -> None:
@@ -208,46 +320,4 @@ def _refill(dropdown: Any, options: list[tuple[str, str]]) -> None:
     chosen = dropdown.value
     values = [value for _, value in options]
     dropdown.options = options
-    dropdown.value = chosen if chosen in values else values[0]
-
-
-def _pages_of(study: Study, only: list[str] | None) -> Pages:
-    """With the panels that apply; or with `only` these, whether they apply or not."""
-    if only is None:
-        headline = [name for name in _HEADLINE_PANELS if PANELS[name].applies(study)]
-        panels = [panel for panel in PANELS.values() if panel.applies(study)]
-    else:
-        headline = []
-        panels = [panel for panel in PANELS.values() if panel.name in only]
-    pages: Pages = {}
-    if only is None or "findings" in only:
-        pages["Findings"] = ["findings", *headline]
-    for panel in panels:
-        pages.setdefault(panel.section, []).append(panel.name)
-    if only is None or "pairs" in only:
-        pages["Pairs"] = ["pairs"]
-    if only is None or "details" in only:
-        pages["Details"] = ["details"]
-    return pages
-
-
-def _shows_one_run(name: str) -> bool:
-    return PANELS[name].per_run if name in PANELS else name in ("pairs", "details")
-
-
-def _render(name: str, study: Study, run_id: str) -> str:
-    from workbench.report import static  # which loads pandas
-
-    match name:
-        case "findings":
-            return static.findings_html(study)
-        case "pairs":
-            return static.pairs_html(study[run_id])
-        case "details":
-            return static.run_html(study[run_id])
-    panel = PANELS[name]
-    return markup.figure_html(panel.draw(study, run_id if panel.per_run else None), panel.title)
-
-
-def _exported_html(export: Export, study: Study) -> str:
-    return export(study).html()
+    dropdown.value = chosen if chosen in values else next(iter(values), None)
