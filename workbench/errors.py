@@ -56,11 +56,12 @@ def unexpected(value: Any, wanted: str) -> InputError:
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    """A fix for an unknown name: what was probably meant, or else the choices. If they are too many, `otherwise`."""
+    """A fix for an unknown name: what was probably meant, or else the choices. If none or too many, `otherwise`."""
     known = sorted(choices)
     if meant := mistyped(word, known) or _abbreviated(word, known):
         return f"Did you mean {meant!r}?"
-    return otherwise if otherwise and len(known) > _MOST_LISTED else f"Choose from {', '.join(known)}."
+    can_list = 0 < len(known) <= _MOST_LISTED
+    return otherwise if otherwise and not can_list else f"Choose from {', '.join(known)}."
 
 
 def mistyped(word: str, choices: Iterable[str]) -> str | None:

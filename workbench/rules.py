@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ from workbench.catalog.losses import LOSSES, PADDLENLP_LOSSES
 from workbench.catalog.registry import USER_KERNELS
 from workbench.catalog.user_code import UserCode
 from workbench.config import Config
-from workbench.errors import impossible, refuse
+from workbench.errors import ImpossibleError, InputError, impossible, refuse
 from workbench.topology.grid import Grid
 from workbench.weights.describe import idle_overrides, paddlenlp_gap, read_architecture
 from workbench.weights.source import find_model
@@ -172,24 +172,41 @@ def _refused_by_machine(c: Config) -> Refusals:
     if c.device == "gpu" and c.backend == "mpi":
         yield "backend", "the MPI library here cannot read GPU memory; use paddle"
     if c.hosts and c.backend == "paddle":
-        yield "hosts", "only MPI starts ranks on other hosts; start backend='paddle' with paddle.distributed.launch"
+        yield "hosts", "only MPI starts ranks on other hosts; leave it out, and use paddle.distributed.launch"
     if c.hosts and c.ranks % len(c.hosts):
-        yield "hosts", f"cannot take equal shares of {c.ranks} ranks"
-    if (c.hosts or c.backend == "paddle") and (c.link or c.intra_node_link):
-        yield "link" if c.link else "intra_node_link", "links are emulated on one machine's clock, with backend='mpi'"
+        yield "hosts", f"cannot take equal shares of {c.ranks} ranks; list a number of hosts that divides them"
+    if links := " and ".join(name for name in ("link", "intra_node_link") if getattr(c, name)):
+        if c.device == "gpu":
+            yield "device", f"links are emulated between CPU ranks only; use cpu, or leave out {links}"
+        if c.backend == "paddle":
+            yield "backend", f"links are emulated under MPI only; use mpi, or leave out {links}"
+        if c.hosts:
+            yield "hosts", f"links are emulated on one machine's clock; leave it out, or leave out {links}"
+
+
+def _refused_degrees(c: Config, model: Architecture, ranks: int) -> Refusals:
+    """Each with the largest degree that suits both the model and so many `ranks`."""
+    tensor = c.tensor_parallel_degree
+    pipeline = c.pipeline_parallel_degree
+    if model.kv_heads % tensor:
+        largest = math.gcd(model.kv_heads, ranks // math.gcd(ranks, pipeline))
+        problem = f"must divide the model's {model.kv_heads} key-value heads"
+        yield "tensor_parallel_degree", f"{problem}; with ranks={ranks}, set it to {largest}"
+    if pipeline > model.layers:
+        free_ranks = ranks // math.gcd(ranks, tensor)
+        largest = max(stages for stages in range(1, model.layers + 1) if free_ranks % stages == 0)
+        problem = f"is more than the model's {model.layers} layers"
+        yield "pipeline_parallel_degree", f"{problem}; with ranks={ranks}, set it to {largest}"
 
 
 def _refused_by_model(c: Config, model: Architecture) -> Refusals:
-    if (c.max_prompt_len or 0) > c.max_seq_len - 2:
-        yield "max_prompt_len", f"leaves no room for two responses in max_seq_len {c.max_seq_len}"
+    if (c.max_prompt_len or 0) > (room := c.max_seq_len - 2):
+        yield "max_prompt_len", f"leaves no room for two responses in max_seq_len {c.max_seq_len}; use {room} or less"
     if model.rope_scaling and c.max_seq_len > (longest := model.rope_scaling.get("max_position_embeddings", math.inf)):
         yield "max_seq_len", f"beyond {longest:.0f}, dynamic rope_scaling makes a pair's score depend on its batch"
     if c.model in PRESETS and model.vocab < PRESETS[c.model]["vocab_size"]:
         yield "model_overrides", f"the byte tokenizer needs a vocab_size of {PRESETS[c.model]['vocab_size']}"
-    if model.kv_heads % c.tensor_parallel_degree:
-        yield "tensor_parallel_degree", f"must divide the model's {model.kv_heads} key-value heads"
-    if c.pipeline_parallel_degree > model.layers:
-        yield "pipeline_parallel_degree", f"is more than the model's {model.layers} layers"
+    yield from _refused_degrees(c, model, c.ranks)
     if model.experts % (c.expert_parallel_degree or 1):
         largest = math.gcd(model.experts, c.ranks // c.pipeline_parallel_degree)
         yield "expert_parallel_degree", f"must divide the model's {model.experts} experts; set it to {largest}"
@@ -203,7 +220,8 @@ def _adaptable(c: Config, model: Architecture) -> list[str]:
 
 def _refused_by_adapters(c: Config, model: Architecture) -> Refusals:
     if c.lora and {*c.lora_target_modules}.isdisjoint(_adaptable(c, model)):
-        advice = "; routed experts get adapters only with lora_experts=True" if model.experts else ""
+        names_experts = model.experts and not {*c.lora_target_modules}.isdisjoint(MLP_PROJECTIONS)
+        advice = "; to adapt its routed experts, set lora_experts=True" if names_experts else ""
         yield "lora_target_modules", f"names none of the model's {', '.join(_adaptable(c, model))}{advice}"
     if c.lora_experts and {*c.lora_target_modules}.isdisjoint(MLP_PROJECTIONS):
         yield "lora_experts", f"needs one of {', '.join(MLP_PROJECTIONS)} in lora_target_modules"
@@ -215,13 +233,14 @@ def _refused_by_objective(c: Config) -> Refusals:
         if loss.requires and not loss.requires.holds(getattr(c, loss.requires.field)):
             yield loss.requires.field, loss.requires.problem
         if c.reference_free and loss.reference and "reference_free" not in loss.reads:
-            yield "reference_free", f"{name} needs the reference; take it out of the list"
+            yield "reference_free", f"{name} needs the reference; leave this out, or take {name} out of loss_type"
     if c.f_divergence_type == "alpha_divergence" and c.f_alpha_divergence_coef == 1:
-        yield "f_alpha_divergence_coef", "at 1 the divergence is reverse_kl; ask for that"
+        yield "f_alpha_divergence_coef", "at 1 the divergence is reverse_kl; leave out this and f_divergence_type"
     if c.capacity_factor and c.precompute_reference:
         yield "precompute_reference", "with capacity_factor, a pair's score depends on its batch; leave one out"
     if c.ref_model_update_steps and (c.lora or c.precompute_reference):
-        yield "ref_model_update_steps", f"with {'lora' if c.lora else 'precompute_reference'} the reference is fixed"
+        cause = "lora" if c.lora else "precompute_reference"
+        yield "ref_model_update_steps", f"with {cause} the reference is fixed; leave it out"
 
 
 def _refused_by_trainer(c: Config, model: Architecture) -> Refusals:
@@ -233,7 +252,7 @@ def _refused_by_trainer(c: Config, model: Architecture) -> Refusals:
         yield "loss_type", f"PaddleNLP has one of {', '.join(PADDLENLP_LOSSES)}; use trainer='native'"
     for field, (allowed, reason) in _PADDLENLP_LIMITS.items():
         if getattr(c, field) != allowed:
-            yield field, f"trainer='paddlenlp' needs {allowed!r}: {reason}"
+            yield field, f"trainer='paddlenlp' cannot do that: {reason}. Leave it out, or use trainer='native'"
 
 
 def _default_learning_rate(c: Config) -> float:
@@ -282,9 +301,32 @@ def _adjustments(given: Config, model: Architecture, unused: Collection[str]) ->
         )
 
 
+def _architecture_of(c: Config) -> Architecture:
+    return read_architecture(find_model(c.model).config, c.model_overrides, c.model)
+
+
+def make_config(values: Mapping[str, Any]) -> Config:
+    """`Config(**values)`, but where that asks for ranks to suit a degree that the model refuses, the degree is blamed."""
+    try:
+        return Config(**values)
+    except ImpossibleError as error:
+        if error.field != "ranks":
+            raise
+        whole = {"tensor_parallel_degree": None, "pipeline_parallel_degree": None}
+        unsplit = Config(**{**values, **whole, "expert_parallel_degree": None, "ranks_per_node": None})
+        split = unsplit.model_copy(update={name: int(float(values.get(name) or 1)) for name in whole})
+        try:
+            model = _architecture_of(split)
+        except InputError:  # such as a shape that only a forecast knows
+            raise error from None
+        for field, problem in _refused_degrees(split, model, split.ranks):
+            raise impossible(field, getattr(split, field), problem) from None
+        raise
+
+
 def resolve(given: Config, architecture: Architecture | None = None) -> Resolved:
     """Applies the rules, or raises a ConfigError. Reads the model's config.json unless given its shape."""
-    model = architecture or read_architecture(find_model(given.model).config, given.model_overrides, given.model)
+    model = architecture or _architecture_of(given)
     unused: dict[str, str] = {}
     for fields, reason in chain(
         _unused_in_training(given), _unused_in_model(given, model), _unused_in_layout(given, model)
@@ -303,9 +345,9 @@ def resolve(given: Config, architecture: Architecture | None = None) -> Resolved
         notices.append(notice)
     c = Config(**values | dict.fromkeys(unused))
     if c.expert_parallel_degree == 1 and given.model_fields_set & {"dispatch", "dual_batch_overlap"}:
-        notices.append(
-            "No token travels, since each rank holds all the experts: raise ranks or expert_parallel_degree."
-        )
+        is_held_down = given.expert_parallel_degree == 1 and c.ranks > c.pipeline_parallel_degree
+        too_low = "expert_parallel_degree" if is_held_down else "ranks"
+        notices.append(f"No token travels, since each rank holds all the experts: raise {too_low}.")
 
     refusals = chain(
         _refused_by_machine(c),

@@ -6,56 +6,13 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from ui.handling import card, click, enter, field, inside, unfolded
 from workbench.catalog.dispatchers import DISPATCHERS
-from workbench.config.settings import GROUPS
 from workbench.runner.plan import make_plan
 from workbench.studies import STUDIES, TOP_K
 from workbench.ui import Controls, DataView
 from workbench.ui.fields import SETTINGS, Chips, field_for, text_of
 from workbench.ui.form import Form
-
-
-def inside(widget, kind):
-    found = [widget] if isinstance(widget, kind) else []
-    return found + [item for child in getattr(widget, "children", ()) for item in inside(child, kind)]
-
-
-def unfolded(*arguments, **options):
-    """Controls with every page visited and every fold opened."""
-    controls = Controls(*arguments, **options)
-    for index, page in enumerate(controls._tabs.children[: len(GROUPS)]):
-        controls._tabs.selected_index = index
-        for button in inside(page, widgets.Button):
-            button.click()
-    controls._tabs.selected_index = 0
-    return controls
-
-
-def field(controls, name):
-    assert controls._planning.wait(30)
-    return next(field for field in controls._fields if field.name == name)
-
-
-def card(controls):
-    assert controls._planning.wait(30)
-    return controls._card.value
-
-
-def click(field, *texts):
-    """On each value's chip; or on the value in the box, where the catalog has too many for chips."""
-    for text in texts:
-        chips = {chip.description: chip for chip in inside(field, widgets.ToggleButton)}
-        if text in chips:
-            assert not chips[text].disabled
-            chips[text].value = not chips[text].value
-        else:
-            (box,) = inside(field, widgets.Combobox)
-            assert text in box.options
-            box.value = text
-
-
-def enter(field, text):
-    inside(field, widgets.Text)[0].value = text
 
 
 def test_every_setting_is_on_a_page():
@@ -151,7 +108,7 @@ def test_the_card_names_impossible_runs_notices_and_the_untested_gpu():
     assert "2 configurations will run; 2 impossible" in card(controls)
     assert "is not a multiple of tensor_parallel_degree 2" in card(controls)
     assert "use_fused_head_and_loss_fn is off" in card(controls)
-    click(field(controls, "device"), "cpu", "gpu")
+    controls.form.update({"device": ["cpu", "gpu"]})
     assert "has not been run on a GPU" in card(controls)
 
 

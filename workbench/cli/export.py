@@ -9,6 +9,9 @@ import workbench as wb
 from workbench.cli.options import Sets, config_from, note
 from workbench.errors import InputError
 
+# By the argument of `wb.export`, which its errors name.
+_OPTIONS = {"overwrite": "--overwrite", "merge_lora": "--adapters", "layout": "--layout", "model": "--model"}
+
 
 def export(
     source: Annotated[Path, typer.Argument(help="A checkpoint or a run's folder; with --launch-file, a config file.")],
@@ -33,5 +36,10 @@ def export(
         for warning in wb.write_launch_file(config_from(source, sets), folder):
             note(f"warning: {warning}")
     else:
-        wb.export(source, folder, merge_lora=not adapters, **given)
+        try:
+            wb.export(source, folder, merge_lora=not adapters, **given)
+        except InputError as error:
+            if error.field not in _OPTIONS:
+                raise
+            raise InputError(f"{error}. In a shell, that is {_OPTIONS[error.field]}", field=error.field) from None
     note(f"Wrote {folder}")

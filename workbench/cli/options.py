@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from workbench.api.config_files import load_config
+from workbench.api.config_files import Ablation, holds_ablation, load_config, read_ablation
 from workbench.api.results import Study
 from workbench.config import Config
-from workbench.config.text import parse_assignments, parse_axis, split_assignment
+from workbench.config.text import parse_assignments, parse_axis, read_values, split_assignment
 from workbench.errors import ConfigError, ImpossibleError, InputError
 from workbench.results.phrases import digits
 from workbench.results.run import json_safe
-from workbench.runner.plan import MOST_RUNS
+from workbench.runner.plan import MOST_RUNS, Design
 
 ConfigFile = Annotated[
     Path | None,
@@ -60,6 +60,16 @@ def axes_from(varies: list[str] | None) -> dict[str, list[Any]]:
     return axes
 
 
+def ablation_from(
+    file: Path | None, sets: list[str] | None, varies: list[str] | None, design: Design | None
+) -> Ablation:
+    """The file's settings, axes and design, with those of the command line over them."""
+    axes = axes_from(varies)
+    if file and holds_ablation(values := read_values(file)):
+        return read_ablation(values, parse_assignments(sets or []), axes, design)
+    return Ablation(config_from(file, sets, axes), axes, design or "grid")
+
+
 def check_output(option: str, path: Path | None) -> None:
     """Refuses a path that no file could be written to. Call it before the work, so that none is lost."""
     if path and (path.is_dir() or not path.absolute().parent.is_dir()):
@@ -85,6 +95,12 @@ def print_study_json(study: Study, **extras: Any) -> None:
     print_json(study.to_dict() | extras)
     for notice in study.notices:
         note(notice)
+
+
+def report_error(error: Exception) -> None:
+    note(f"error: {error}")
+    if isinstance(error, InputError) and error.field == "columns":  # whose advice is written as Python
+        note("""In a shell, put that in double quotes: --set "columns={...}".""")
 
 
 def note(text: str) -> None:

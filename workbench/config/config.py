@@ -1,5 +1,6 @@
 """One frozen, validated Config. It checks each value and the rank arithmetic; `rules` checks it against a model."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -15,6 +16,9 @@ from workbench.config.records import store_records
 from workbench.config.settings import Setting
 from workbench.errors import ConfigError, impossible, refuse, suggest
 from workbench.topology import link as links
+
+MAPPINGS = ("model_overrides", "columns")
+LISTS = ("lora_target_modules", "hosts", "loss_weights")
 
 _LOSS_ALIASES = {"dpo": "sigmoid"}
 # What people who come from other trainers write, and no likeness of spelling would lead from.
@@ -90,7 +94,7 @@ class Config(AllFields):
         if name == "loss_type":
             return _loss_names(value)
         if isinstance(value, str):
-            if name in ("lora_target_modules", "hosts", "loss_weights"):
+            if name in LISTS:
                 return value.replace(",", " ").split()
             known = {str(choice).lower(): choice for choice in cls.choices(name) or ()}
             return known.get(value.strip().lower(), value)
@@ -139,7 +143,9 @@ class Config(AllFields):
         pipeline = self.pipeline_parallel_degree
         if self.ranks % (tensor * pipeline):
             problem = f"is not a multiple of tensor_parallel_degree {tensor} × pipeline_parallel_degree {pipeline}"
-            raise impossible("ranks", self.ranks, f"{problem}; use {tensor * pipeline} or a multiple")
+            unit = math.lcm(tensor * pipeline, (self.expert_parallel_degree or 1) * pipeline, self.ranks_per_node or 1)
+            advice = f"use {unit} if the model's key-value heads and layers can be split so, or leave out the degrees"
+            raise impossible("ranks", self.ranks, f"{problem}; {advice}")
         stage = self.ranks // pipeline
         if stage % (self.expert_parallel_degree or 1):
             problem = f"must divide the {stage} ranks of a stage"
@@ -168,18 +174,26 @@ def _loss_names(value: Any) -> Any:
 
 
 def _suggest_setting(key: str) -> str:
+    if key in ("axes", "vary"):
+        return "Give the axes to wb.ablate or wb.Workbench, as vary={'ranks': [1, 2]}."
     if key in _KNOWN_ELSEWHERE:
         return f"Did you mean {_KNOWN_ELSEWHERE[key]!r}?"
     return suggest(key, _SETTINGS, otherwise="See docs/config.md.")
+
+
+def check_setting_name(key: str, value: Any) -> None:
+    """Refuses a name that is neither a setting's nor that of an item in a mapping."""
+    field, _, inner = key.partition(".")
+    if field not in _SETTINGS or (inner and field not in MAPPINGS):
+        raise refuse(key, value, f"is not a setting. {_suggest_setting(key)}")
 
 
 def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
     """Drops what is None, and moves `field.key` into the field's mapping."""
     nested = {key: value for key, value in values.items() if "." not in key and value is not None}
     for key, value in values.items():
+        check_setting_name(key, value)
         field, _, inner = key.partition(".")
-        if field not in _SETTINGS or (inner and field not in ("model_overrides", "columns")):
-            raise refuse(key, value, f"is not a setting. {_suggest_setting(key)}")
         if inner and isinstance(nested.get(field, {}), Mapping):
             nested[field] = {**nested.get(field, {}), inner: value}
             if value is None:
@@ -196,6 +210,8 @@ def _explain(error: pydantic.ValidationError, values: Mapping[str, Any]) -> Conf
     field = str(first["loc"][0])
     problem = str(cause or first["msg"][0].lower() + first["msg"][1:])
     value = values.get(field, first["input"])
+    if first["type"] == "literal_error":  # pydantic would also list the values that are known only to be refused
+        return refuse(field, value, f"is unknown. {suggest(str(value), Config.choices(field) or ())}")
     return refuse(field, value if len(repr(value)) < 200 else "…", f"{problem}. ({_SETTINGS[field].help})")
 
 

@@ -1,17 +1,20 @@
 """Settings as people write them: in a JSON or YAML file, or after `--set` and `--vary`."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
+from workbench.config.config import LISTS, Config
 from workbench.config.syntax import line_of_key, parse_tree, too_large
 from workbench.errors import ConfigError
 from workbench.files import user_path
 from workbench.text import decode
+from workbench.topology.link import parse_link
 
 LARGEST_FILE = 2**20  # bytes
 DEEPEST = 16
@@ -49,7 +52,7 @@ def scalar(key: str, text: str) -> Any:
 def parse_value(key: str, text: str) -> Any:
     """A command-line value: JSON if it looks like a list, an object or a quoted string."""
     is_jinja = key == "chat_template" and text.lstrip().startswith("{")
-    if text.lstrip().startswith(("[", "{", '"')) and not is_jinja:
+    if text.lstrip().startswith(("[", "{", '"', "'")) and not is_jinja:
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
@@ -78,6 +81,32 @@ def parse_axis(key: str, text: str) -> list[Any]:
     return [parse_value(key, part) for part in text.split(",")]
 
 
+def split_values(key: str, text: str) -> list[str]:
+    """The values in a text that someone typed for a setting: commas or semicolons part them, unless they are its own."""
+    if _is_one_value(key, text.strip()):
+        parts = [text]
+    elif key in LISTS:
+        parts = text.split(";")
+    elif key == "loss_type":
+        parts = re.split(r"[,;\s]", re.sub(r"\s*\+\s*", "+", text))
+    else:
+        parts = re.split("[,;]", text)
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _is_one_value(key: str, text: str) -> bool:
+    """A path that exists, a template, a link with its latency, or text for a setting that has no axis."""
+    if key in ("link", "intra_node_link"):
+        with contextlib.suppress(ValueError):
+            return bool(parse_link(text.replace(" ", "")))
+    if key == "chat_template" and ("{{" in text or "{%" in text):
+        return True
+    if setting := Config.settings().get(key):
+        is_text = str in (annotation := Config.model_fields[key].annotation, *get_args(annotation))
+        return is_text and (setting.whole_study or os.path.exists(user_path(text)))
+    return False
+
+
 def _parse(text: str, origin: str, key: str = "") -> Any:
     """The values in a JSON or YAML text, or None if it has none. `key` names the setting, if the text is its value."""
     visited = 0
@@ -100,9 +129,9 @@ def _parse(text: str, origin: str, key: str = "") -> Any:
                         raise ConfigError(f"{origin}, line {line_of_key(name_node, text)}: << takes a mapping")
                     merged = convert(other, key, depth + 1) | merged
                 continue
-            # Only the outermost names are settings. Those inside belong to the user or the model.
-            name = str(name_node.value) if key else key_name(str(name_node.value))
-            converted = convert(value, key or name, depth + 1)
+            # Only the outermost names and those of axes are settings. Others belong to the user or the model.
+            name = key_name(str(name_node.value)) if key in ("", "vary") else str(name_node.value)
+            converted = convert(value, name if key in ("", "vary") else key, depth + 1)
             if found.setdefault(name, converted) != converted:
                 raise ConfigError(f"{origin}, line {line_of_key(name_node, text)}: {name} is given twice; keep one")
         return merged | found

@@ -31,12 +31,18 @@ _LABELS = (("a", "b"), ("0", "1"), ("1", "2"))
 class Record(dict[str, Any]):
     """A row by key. Layouts take out what they read, so whatever stays behind did not reach the pair."""
 
-    __slots__ = ("names", "remarks")
+    __slots__ = ("columns", "names", "remarks")
+    columns: ColumnItems  # as the user gave them
     names: dict[str, str]  # key -> the column's name in the file
     remarks: list[str]  # what a layout decided or left out
 
     def name(self, key: str) -> str:
         return self.names.get(key, key)
+
+    def columns_with(self, **more: str) -> str:
+        """The whole setting to advise. It replaces the one that was given, so it keeps what still holds of that."""
+        kept = {key: column for key, column in self.columns if column not in more.values()}
+        return f"columns={kept | more!r}"
 
     def take(self, key: str) -> Any:
         """Takes a column out. None if it holds nothing."""
@@ -71,6 +77,7 @@ def rename(row: dict[Any, Any], columns: ColumnItems, known: frozenset[str]) -> 
     """The row under the `known` keys. `columns` maps such a key to one of the row's names."""
     header = _header(tuple(row), columns, known)
     record = Record(zip(header.names, map(row.__getitem__, header.names.values()), strict=True))
+    record.columns = columns
     record.names = header.names
     record.remarks = header.remarks.copy()
     for alias, key in header.aliases:

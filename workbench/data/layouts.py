@@ -114,8 +114,8 @@ def _implicit(record: Record, chosen: Any, rejected: Any) -> Sides:
             if (split := shared.rfind(separator)) > 0:
                 return _conversation(record, shared[:split], chosen[split:], rejected[split:])
     raise InputError(
-        f"found no prompt among {listed(record)}. Name its column, as in "
-        f"columns={{'prompt': {next(iter(others), 'my_column')!r}}}, or start both replies with it"
+        f"found no prompt among {listed([record.name(key) for key in record])}. Name its column, as in "
+        f"{record.columns_with(prompt=record.name(others[0]) if others else 'my_column')}, or start both replies with it"
         f"{' and drop the other text columns' if others else ''}.",
         field="columns",
     )
@@ -205,7 +205,7 @@ def _chosen_last(record: Record, rejected: Any, messages: Any) -> Sides:
     if split == len(turns):
         raise InputError(
             "the conversation does not end in an assistant's turn, which would be the chosen reply. If another column "
-            "holds that, name it, as in columns={'chosen': 'my_column'}.",
+            f"holds that, name it, as in {record.columns_with(chosen='my_column')}.",
             field="columns",
         )
     return turns[:split], turns[split:], bad
@@ -219,7 +219,7 @@ def _any_prompt(record: Record, chosen: Any, rejected: Any) -> Sides:
             return read(record, record.pop(key), chosen, rejected)
     sides = _conversation(record, None, chosen, rejected)
     if not sides[0] and record.keys().isdisjoint(_PROMPT_KEYS):
-        advice = "Name its column, as in columns={'prompt': 'my_column'}."
+        advice = f"Name its column, as in {record.columns_with(prompt='my_column')}."
         raise InputError(f"found no prompt among {listed(record.names.values())}. {advice}", field="columns")
     return sides
 
@@ -312,13 +312,17 @@ def _unread(layout: Layout, columns: Collection[str]) -> set[str]:
 def _no_layout(record: Record) -> InputError:
     nearest = max(LAYOUTS, key=lambda layout: len(record.keys() & layout.keys))
     missing = [key for key in nearest.keys if key not in record]
-    advice = f"If it has another name, give it, as in columns={{{missing[0]!r}: 'my_column'}}."
+    # With no more columns than two, the prompt can only be inside the replies.
+    prompt = {"prompt": "my_prompt"} if len(record) > 2 and record.keys().isdisjoint(_PROMPT_KEYS) else {}
     if "chosen" in missing and "rejected" in missing:
+        in_order = record.columns_with(**prompt, chosen="my_better", rejected="my_worse")
+        judged = record.columns_with(**prompt, response_a="my_first", response_b="my_second", winner="my_column")
         advice = (
-            "If one column always holds the better reply, give columns={'chosen': 'my_better', 'rejected': 'my_worse'}. "
-            "If a third says which is, give columns={'response_a': 'my_first', 'response_b': 'my_second', "
-            "'winner': 'my_column'}."
+            f"If one column always holds the better reply, give {in_order}. If a third says which is, give {judged}."
         )
+    else:
+        renamed = record.columns_with(**{key: f"my_{key}" for key in missing if key != "prompt" or prompt})
+        advice = f"If it has another name, give it, as in {renamed}."
     found = listed([record.name(key) for key in record])
     return InputError(f"found {found}, but no {' or '.join(map(repr, missing))}. {advice}", field="columns")
 

@@ -17,6 +17,7 @@ from workbench.data.layouts import KEYS, checked, recognise, to_pair
 from workbench.data.messages import is_missing, without_nulls
 from workbench.data.pairs import Dataset, NoPreference, Pair, Remarks, Skipped, fingerprint, sentences
 from workbench.errors import InputError, suggest, unexpected
+from workbench.files import user_path
 
 _MIN_REPEATED = 10  # characters of prompts, in all, that replies must repeat before it is taken for the layout
 
@@ -88,17 +89,23 @@ def _read_named(source: str, columns: ColumnItems, narrow: Narrowing | None) -> 
     return reader.dataset(source)
 
 
-def _hub_records(source: str) -> Iterable[Any]:
-    """`owner/name`, `owner/name:split` or `owner/name:subset:split`."""
+def is_hub_name(source: str) -> bool:
+    """`owner/name`, `owner/name:split` or `owner/name:subset:split`, and no path."""
     name, *choice = source.split(":")
-    is_path = suffix(Path(name)) in SUFFIXES or os.path.isdir(os.path.dirname(name))
-    if is_path or len(choice) > 2 or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+    if os.path.exists(user_path(source)) or suffix(Path(name)) in SUFFIXES or os.path.isdir(os.path.dirname(name)):
+        return False
+    return len(choice) <= 2 and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
+
+
+def _hub_records(source: str) -> Iterable[Any]:
+    if not is_hub_name(source):
         raise InputError(
             f"data {source!r} does not exist (looked from {Path.cwd()}). "
             "Give a file, a folder, a hub name such as 'owner/name', or 'builtin'."
         )
     import datasets
 
+    name, *choice = source.split(":")
     *subset, split = choice or ["train"]
     try:
         return datasets.load_dataset(name, *subset, split=split)

@@ -76,8 +76,8 @@ def of_two(record: Record, first: Any, second: Any) -> tuple[Any, Any]:
             return _by_numbers(record, [first, second], values, name, are_ranks="rank" in pattern)
     raise InputError(
         f"nothing says whether {record.name('response_a')!r} or {record.name('response_b')!r} is better. Name the column "
-        "that does, as in columns={'winner': 'my_column'}. If one always is, give it as 'chosen' and the other as "
-        "'rejected'.",
+        f"that does, as in {record.columns_with(winner='my_column')}. If the first always is, give "
+        f"{record.columns_with(chosen=record.name('response_a'), rejected=record.name('response_b'))}.",
         field="columns",
     )
 
@@ -134,7 +134,7 @@ def of_list(record: Record, key: str, value: Any) -> tuple[Any, Any]:
         if not isinstance(unquote(value), list) and not is_empty(value):
             raise InputError(
                 f"{record.name(key)!r} holds one reply, but a preference needs two. If another column holds the worse "
-                f"one, name both, as in columns={{'chosen': {record.name(key)!r}, 'rejected': 'my_column'}}.",
+                f"one, name both, as in {record.columns_with(chosen=record.name(key), rejected='my_column')}.",
                 field="columns",
             )
         raise NoPreference("fewer than two replies are rated")
@@ -155,8 +155,9 @@ def of_list(record: Record, key: str, value: Any) -> tuple[Any, Any]:
         return best_and_worst(record, replies, [-place for place in range(len(replies))])
     raise InputError(
         f"nothing says which reply in {record.name(key)!r} is best. Name a column with a number for each, as in "
-        "columns={'scores': 'my_column'} if the highest is best, or columns={'ranks': 'my_column'} if the lowest is. "
-        f"If the first is always best, give columns={{'output': {record.name(key)!r}}}.",
+        f"{record.columns_with(scores='my_column')} if the highest is best, or "
+        f"{record.columns_with(ranks='my_column')} if the lowest is. "
+        f"If the first is always best, give {record.columns_with(output=record.name(key))}.",
         field="columns",
     )
 

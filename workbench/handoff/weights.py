@@ -330,10 +330,10 @@ def export(
     if dtype not in _TYPES:
         raise refuse("dtype", dtype, "is unknown; choose float32 or bfloat16")
     target = user_path(folder).resolve()
-    earlier = _earlier_export(target, overwrite)
     trained = _Trained(_find(source), os.fspath(model) if model else None)
     if any(target in path.resolve().parents for path in trained.source.weight_files()):
         raise InputError(f"{target} holds the model that this run started from, and still needs; name another folder")
+    earlier = _earlier_export(target, overwrite)
     stored = Layout(trained.model, layout == "paddlenlp")
     if stored.paddlenlp and (gap := paddlenlp_gap(trained.model)):
         raise refuse("layout", layout, f"{gap}; use layout='transformers'")

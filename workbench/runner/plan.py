@@ -1,5 +1,6 @@
 """From a base Config and some axes to the configurations that will run."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import itertools
@@ -8,12 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from workbench.config import Config
+from workbench.config.config import check_setting_name
 from workbench.config.identity import WHOLE_STUDY
+from workbench.config.text import split_values
 from workbench.errors import ConfigError, ImpossibleError, impossible, refuse, suggest
 from workbench.files import digest
 from workbench.machine import memory_bytes
 from workbench.results.phrases import counted
-from workbench.rules import Resolved, needs_reference, refuse_unread, resolve
+from workbench.rules import Resolved, make_config, needs_reference, refuse_unread, resolve
 
 Design = Literal["grid", "one-at-a-time", "cumulative"]
 DESIGNS: dict[Design, str] = {
@@ -31,8 +34,8 @@ class Plan:
     impossible: list[tuple[dict[str, Any], str]]  # the axes' values, and why they cannot go together
     duplicates: int  # configurations that, after the rules, are the same as an earlier one
 
-    def summary(self) -> str:
-        parts = [f"{counted(len(self.runs), 'configuration')} will run"]
+    def summary(self, outlook: str = "will run") -> str:
+        parts = [f"{counted(len(self.runs), 'configuration')} {outlook}"]
         if self.impossible:
             parts.append(f"{len(self.impossible)} impossible")
         if self.duplicates:
@@ -41,10 +44,15 @@ class Plan:
 
 
 def _values(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        raise refuse(name, values, f"an axis is a list of values; write {name}=[{values!r}]")
     if name in WHOLE_STUDY:
-        raise refuse(name, values, "belongs to the whole study, and cannot be varied")
+        raise refuse(
+            name, values, "belongs to the whole study, and cannot be varied; give one value, as a fixed setting"
+        )
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        check_setting_name(name, values)
+        meant = split_values(name, values) if isinstance(values, str) else [values]
+        written = f"{name}={meant!r}" if name.isidentifier() else f"{name!r}: {meant!r}"
+        raise refuse(name, values, f"an axis is a list of values; write {written}")
     if not (listed := list(values)):
         raise refuse(name, listed, "an axis needs at least one value")
     return listed
@@ -65,9 +73,11 @@ def variants(axes: Mapping[str, Any], design: Design = "grid") -> Iterator[dict[
     if design not in DESIGNS:
         raise refuse("design", design, f"is unknown. {suggest(design, DESIGNS)}")
     sizes = [len(values) for values in lists.values()]
-    size = math.prod(sizes) if design == "grid" else 1 + sum(count - 1 for count in sizes)
+    single_changes = 1 + sum(count - 1 for count in sizes)
+    size = math.prod(sizes) if design == "grid" else single_changes
     if size > MOST_RUNS:
-        raise ConfigError(f"{size} configurations are more than the limit of {MOST_RUNS}; vary less, or one at a time")
+        advice = "vary less" if single_changes > MOST_RUNS else "vary less, or use the design one-at-a-time"
+        raise ConfigError(f"{size} configurations are more than the limit of {MOST_RUNS}; {advice}")
     if design == "grid":
         yield from (dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values()))
         return
@@ -77,6 +87,18 @@ def variants(axes: Mapping[str, Any], design: Design = "grid") -> Iterator[dict[
         for value in values[1:]:
             latest = (latest if design == "cumulative" else baseline) | {name: value}
             yield latest
+
+
+def base_for(fixed: Mapping[str, Any], axes: Mapping[str, Any], design: Design) -> Config:
+    """A base may need an axis's value to be valid at all: tensor_parallel_degree=2 with ranks=[2, 4]."""
+    candidates = list(variants(axes, design))
+    refusals = []
+    for borrowed in [{}, *candidates]:
+        try:
+            return make_config({**fixed, **borrowed})
+        except ImpossibleError as error:
+            refusals.append(error)
+    raise refusals[1]  # the baseline's
 
 
 def least_memory(resolved: Resolved) -> float:
@@ -94,20 +116,40 @@ def least_memory(resolved: Resolved) -> float:
     return 4.0 * (weights + gradients + reference + moments)
 
 
-def _check_machine(resolved: Resolved, trains: bool) -> None:
+def _needed_memory(resolved: Resolved, trains: bool) -> float:
+    weights = least_memory(resolved) if trains else 4.0 * resolved.architecture.parameters
+    return weights + resolved.config.ranks * IDLE_RANK_BYTES
+
+
+def _fits_with(resolved: Resolved, trains: bool, **changes: Any) -> bool:
+    with contextlib.suppress(ConfigError):
+        changed = resolve(resolved.given.replace(**changes), resolved.architecture)
+        return _needed_memory(changed, trains) <= memory_bytes()
+    return False
+
+
+def _check_memory(resolved: Resolved, trains: bool) -> None:
     c = resolved.config
-    if c.device == "gpu":
-        if not any(True for _ in importlib.metadata.distributions(name="paddlepaddle-gpu")):
-            raise impossible("device", "gpu", "needs paddlepaddle-gpu, installed in place of paddlepaddle")
-    elif not c.hosts:
-        weights = least_memory(resolved) if trains else 4.0 * resolved.architecture.parameters
-        needed = weights + c.ranks * IDLE_RANK_BYTES
-        there = memory_bytes()
-        if needed > there:
-            problem = (
-                f"on {c.ranks} rank(s) needs at least {needed / 1e9:.1f} GB, and this machine has {there / 1e9:.1f}"
-            )
-            raise impossible("model", c.model, f"{problem}; try lora=True, fewer ranks, or wb.forecast")
+    needed = _needed_memory(resolved, trains)
+    there = memory_bytes()
+    if c.device == "gpu" or c.hosts or needed <= there:
+        return
+    problem = (
+        f"needs at least {needed / 1e9:.1f} GB on {counted(c.ranks, 'rank')}, and this machine has {there / 1e9:.1f}"
+    )
+    forecast = "use wb.forecast or `workbench forecast` for a larger machine"
+    for ranks in range(min(c.ranks - 1, int(there / IDLE_RANK_BYTES)), 0, -1):
+        if _fits_with(resolved, trains, ranks=ranks):
+            raise impossible("ranks", c.ranks, f"{problem}; set it to {ranks}, or {forecast}")
+    if _fits_with(resolved, trains, lora=True):
+        raise impossible("model", c.model, f"{problem}; set lora=True, or {forecast}")
+    raise impossible("model", c.model, f"{problem}; {forecast}")
+
+
+def check_device(config: Config) -> None:
+    """Comes before the rules: no change to other settings would help a device that is not there."""
+    if config.device == "gpu" and not any(importlib.metadata.distributions(name="paddlepaddle-gpu")):
+        raise impossible("device", "gpu", "needs paddlepaddle-gpu; install that in place of paddlepaddle, or use cpu")
 
 
 def make_plan(
@@ -133,9 +175,12 @@ def make_plan(
     refused: list[tuple[dict[str, Any], ImpossibleError]] = []
     for config, changes in candidates:
         try:
-            resolved = (settle or resolve)(config.replace(**changes))
+            given = make_config(config.given() | changes)
             if local:
-                _check_machine(resolved, trains)
+                check_device(given)
+            resolved = (settle or resolve)(given)
+            if local:
+                _check_memory(resolved, trains)
             possible.append(resolved)
         except ImpossibleError as error:
             refused.append((changes or config.given(), error))

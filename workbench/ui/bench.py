@@ -47,7 +47,7 @@ class Workbench(shell.Frame):
             self.controls = _controls_of_recipe(recipe_key, has_own_axes=bool(vary or axes) or design != "grid")
         else:
             recipe_key = _OWN_SETTINGS
-            self.controls = Controls(base, vary, design=design, groups=None, **axes)
+            self.controls = Controls(base, vary, design=design, groups=None, standalone=False, **axes)
         self.results = Results()
         self.history: list[Study] = []
         """The study of each Run that gave one, oldest first."""
@@ -234,7 +234,7 @@ def _controls_of_recipe(key: str, *, has_own_axes: bool) -> Controls:
     if has_own_axes:
         raise InputError(f"the study {key!r} has its own axes and design; give a Config to set yours", field="base")
     recipe = STUDIES[key]
-    return Controls(recipe.base, recipe.axes, design=recipe.design)
+    return Controls(recipe.base, recipe.axes, design=recipe.design, standalone=False)
 
 
 def _outcome(study: Study, planned: int) -> str:

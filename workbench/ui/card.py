@@ -1,6 +1,6 @@
 """The card beside the controls: what would run, or why nothing can."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from html import escape
 
 from workbench.machine import cores
@@ -9,16 +9,24 @@ from workbench.ui.fields import label_of, text_of
 from workbench.ui.form import Draft, Values
 
 _GPU_CAUTION = "The GPU path has not been run on a GPU. Check it on yours with `workbench doctor --verify`."
+_CHECKING = "Checking the data, model and folder, once no ranks are at work…"
 _MOST_IMPOSSIBLE_UNFOLDED = 2
 _LONGEST_VALUE = 200  # characters
 
 
-def plan_html(draft: Draft, values: Values) -> str:
+def plan_html(draft: Draft, values: Values, unchecked: Sequence[str] | None) -> str:
+    """`unchecked` is what the check of the data, model and folder left out; None until that check has passed."""
+    if unchecked is None:
+        headline = f"<b>{draft.plan.summary('planned')}</b>{markup.soft(_CHECKING)}"
+    elif unchecked:
+        headline = f"<b>{draft.plan.summary('planned')}</b>" + markup.soft(f"Not checked: {'; '.join(unchecked)}.")
+    else:
+        headline = f"<b>{draft.plan.summary()}</b>"
     impossible = _impossible(draft)
     remarks = markup.notes([*_cautions(draft, values), *impossible[:_MOST_IMPOSSIBLE_UNFOLDED]])
     if folded := impossible[_MOST_IMPOSSIBLE_UNFOLDED:]:
         remarks += f"<details><summary>{len(folded)} more</summary>{markup.notes(folded)}</details>"
-    return _card(f"<b>{draft.plan.summary()}</b>", values, draft.idle, remarks)
+    return _card(headline, values, draft.idle, remarks)
 
 
 def refusal_html(error: Exception, values: Values, idle: Collection[str]) -> str:

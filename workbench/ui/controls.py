@@ -1,26 +1,34 @@
 """Every setting, in tabs, beside a card that says what would run."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.api.config_files import Ablation
 from workbench.catalog.losses import LOSSES
 from workbench.config import Config
 from workbench.config.settings import GROUPS
-from workbench.errors import InputError, suggest
+from workbench.errors import ImpossibleError, InputError, suggest
 from workbench.plots import rank_grid
+from workbench.results.reproduce import python_for
 from workbench.runner.plan import DESIGNS, Design, join_axes
+from workbench.runner.preflight import Preflight
 from workbench.topology.grid import Grid
 from workbench.ui import background, card, markup, shell
 from workbench.ui.config_file import ConfigFile
 from workbench.ui.data import summary_html
-from workbench.ui.fields import SETTINGS, Field, field_for, label_of
+from workbench.ui.fields import SETTINGS, Chips, Field, field_for, label_of
 from workbench.ui.form import Draft, Form, Values, setting_of
+from workbench.ui.takeaway import CopyAsPython
 
-_HINT = "To compare values, choose several chips, or type numbers with commas."
+_HINT = "To compare values, choose several chips, or type them with commas."
+_DECIDED = "the other settings decide it"
 _MOST_GRIDS = 3
+_CHECKING_SECONDS = 0.3  # at a time, for which a study that is starting may have to wait
+_OF_LOSSES = {name for loss in LOSSES.values() for name in loss.reads}
 
 # There is a page for each group of settings, and one more.
 _PREVIEW = "preview"
@@ -48,26 +56,32 @@ class _Fold:
 class Controls(shell.Frame):
     """The controls alone. `wb.ablate(controls.config, controls.axes, design=controls.design)` runs them.
 
-    `groups` names some of model, objective, trainer, dispatch, kernels, parallel and output.
+    `groups` names some of model, objective, trainer, dispatch, kernels, parallel and output. A widget that has
+    its own Copy as Python passes `standalone=False`.
     """
 
     def __init__(
         self, base: Config | None = None, vary: Mapping[str, Iterable[Any]] | None = None, *,
-        design: Design = "grid", groups: Sequence[str] | None = None, **axes: Iterable[Any],
+        design: Design = "grid", groups: Sequence[str] | None = None, standalone: bool = True,
+        **axes: Iterable[Any],
     ) -> None:  # fmt: skip
         self._pages = _pages_for(groups)
+        self._is_standalone = standalone
         self.form = Form(base, join_axes(vary, axes), design)
-        self.drawing = background.Later(self._draw, idle=True)  # of the rank grids and the preview
+        self.drawing = background.Later(self._draw, idle=True)  # the check of the plan, rank grids and the preview
         self._planning = background.Later(self._plan, delay=0.05)
 
-        # What the last planning found.
+        # What the last planning, and the check after it, found. They run in two threads.
+        self._showing = threading.RLock()
         self._draft: Draft | None = None
+        self._preflight: Preflight | None = None  # of the draft
+        self._error: Exception | None = None
         self._idle: dict[str, str] = {}
-        self._culprit: str | None = None  # the setting that was refused
 
         # What has been built so far.
         self._fields: list[Field] = []
         self._folds: list[_Fold] = []
+        self._previewed: Draft | None = None
 
         self._tabs = widgets.Tab([shell.stack() for _ in self._pages])
         self._grids = widgets.HTML()
@@ -76,9 +90,15 @@ class Controls(shell.Frame):
         designs = [(text.capitalize(), name) for name, text in DESIGNS.items()]
         self._design = widgets.Dropdown(options=designs, value=design)
         hint = shell.styled(widgets.HTML(_HINT), "help")
-        aside = shell.styled(widgets.VBox([self._card, self._design, hint]), "aside", "card")
-        self._file = ConfigFile(lambda config: self.load(config, {}, "grid"))
-        super().__init__(shell.styled(widgets.HBox([shell.styled(self._tabs, "grow"), aside]), "split"), self._file)
+        self._go_to = shell.button("", "Turns to the setting to change", self._reveal_culprit, "link")
+        self._again = shell.button("Check again", "After a file has been mended", self._planning.request, "link")
+        self._remedies = shell.styled(shell.row(self._go_to, self._again), "hidden")
+        aside = shell.styled(widgets.VBox([self._card, self._remedies, self._design, hint]), "aside", "card")
+        self._code = CopyAsPython(lambda: _python_of(self.form.draft()))
+        own_buttons = [self._code.button] if standalone else []
+        self._file = ConfigFile(lambda ablation: self.load(*ablation), self._ablation, *own_buttons)
+        split = shell.styled(widgets.HBox([shell.styled(self._tabs, "grow"), aside]), "split")
+        super().__init__(split, self._file, self._code)
 
         self._design.observe(self._design_picked, "value")
         self._tabs.observe(lambda _: self._open_page(), "selected_index")
@@ -106,6 +126,10 @@ class Controls(shell.Frame):
         self._file.outcome.value = ""
         self._reveal_values()
 
+    def _ablation(self) -> Ablation:
+        draft = self.form.draft()
+        return Ablation(draft.base, draft.axes, draft.design)
+
     # ---- The pages
 
     @property
@@ -118,12 +142,20 @@ class Controls(shell.Frame):
 
     def _reveal_values(self) -> None:
         """Turns to the page of the last axis, and unfolds whatever has been given a value."""
-        for fold in self._folds:
-            if not fold.is_open and any(name in self.form.values for name in fold.names):
-                fold.toggle()
+        self._unfold(self.form.values)
         if pages_with_axes := [group for group in self._groups_of_axes() if group in self._pages]:
             self._tabs.selected_index = self._pages.index(pages_with_axes[-1])
         self._open_page()
+
+    def _reveal_culprit(self) -> None:
+        if culprit := self._culprit:
+            self._tabs.selected_index = self._pages.index(_group_of(culprit))
+            self._unfold([culprit])
+
+    def _unfold(self, names: Collection[str]) -> None:
+        for fold in self._folds:
+            if not fold.is_open and any(name in names for name in fold.names):
+                fold.toggle()
 
     def _open_page(self) -> None:
         """A page is built when it is first seen: all of them would be a thousand widgets."""
@@ -138,8 +170,7 @@ class Controls(shell.Frame):
         names = [name for name, setting in SETTINGS.items() if setting.group == page]
         given = {setting_of(name) for name in self.form.values}
         # A loss's own options are not folded: they hide themselves when no chosen loss reads them.
-        of_losses = {name for loss in LOSSES.values() for name in loss.reads}
-        unfolded = [name for name in names if SETTINGS[name].common or name in given or name in of_losses]
+        unfolded = [name for name in names if SETTINGS[name].common or name in given or name in _OF_LOSSES]
         rare = [name for name in names if name not in unfolded]
 
         children: list[Any] = [*self._build_fields(unfolded)]
@@ -158,8 +189,25 @@ class Controls(shell.Frame):
         return fields
 
     def _mark(self, fields: list[Field]) -> None:
-        for field in fields:
-            field.mark(idle_because=self._idle.get(field.name), is_wrong=field.name == self._culprit)
+        with self._showing:
+            culprit = self._culprit
+            edited = self.form.last_edited
+            where_the_user_looks = _control_of(edited) if edited else culprit
+            for field in fields:
+                idle_because = self._idle.get(field.name)
+                if isinstance(field, Chips) and not idle_because:
+                    idle_because = self._weigh_choices(field)
+                error = str(self._error) if self._error and field.name == where_the_user_looks else ""
+                field.mark(idle_because=idle_because, is_wrong=field.name == culprit, error=error)
+
+    def _weigh_choices(self, field: Chips) -> str | None:
+        """Tells the field which of its chips would be refused. Returns why, if none of them would change anything."""
+        draft = self._draft
+        field.refuse(draft.refused_choices(field.name, field.offered) if draft else {})
+        has_only_chips = not field.setting.open and field.offered == Config.choices(field.name)
+        if draft and has_only_chips and not field.values and draft.is_decided(field.name, field.offered):
+            return _DECIDED
+        return None
 
     # ---- Following the form
 
@@ -168,37 +216,96 @@ class Controls(shell.Frame):
             self.form.design = change.new
             self.form.announce()
 
+    @property
+    def _culprit(self) -> str | None:
+        """The setting to change, if one of these pages has it."""
+        name = self._error.field if isinstance(self._error, InputError) else None
+        if name and setting_of(name) in SETTINGS and _group_of(name) in self._pages:
+            return _control_of(name)
+        return None
+
     def _form_changed(self) -> None:
-        varied = self._groups_of_axes()
-        self._tabs.titles = [
-            f"{_PAGE_TITLES[page]} •" if page in varied else _PAGE_TITLES[page] for page in self._pages
-        ]
+        self._code.clear()
+        self._file.download.value = ""
+        self._name_tabs()
         self._design.value = self.form.design
-        shell.set_class(self._design, "hidden", len(varied) < 2)  # with one axis, all designs are the same
+        shell.set_class(
+            self._design, "hidden", len(self._groups_of_axes()) < 2
+        )  # with one axis, all designs are the same
         self._planning.request()
 
+    def _name_tabs(self) -> None:
+        signs = dict.fromkeys(self._groups_of_axes(), " •")
+        if culprit := self._culprit:
+            signs[_group_of(culprit)] = " ⚠"
+        self._tabs.titles = [_PAGE_TITLES[page] + signs.get(page, "") for page in self._pages]
+
     def _plan(self) -> None:
-        values = self.form.values
+        draft = error = None
         try:
             draft = self.form.draft()
-            self._card.value = card.plan_html(draft, values)
-        except Exception as error:
-            self._draft = None
-            # What holds a value may be the cause, so it must be within reach.
-            self._idle = {name: why for name, why in self._idle.items() if name not in values}
-            self._culprit = setting_of(error.field) if isinstance(error, InputError) and error.field else None
-            self._card.value = card.refusal_html(error, values, self._idle)
-        else:
+        except Exception as caught:
+            error = caught
+        with self._showing:
             self._draft = draft
-            self._idle = draft.idle
-            self._culprit = None
-        self._mark(self._fields)
+            self._preflight = Preflight(draft.plan) if draft else None
+            self._error = error
+            self._idle = draft.idle if draft else self._still_idle()
+            self._show()
         self.drawing.request()
 
+    def _still_idle(self) -> dict[str, str]:
+        """With no plan to go by. Whatever may be the cause, or what the advice asks for, must be within reach."""
+        idle = {name: why for name, why in self._idle.items() if name not in (*self.form.values, self._culprit)}
+        if isinstance(self._error, ImpossibleError):
+            return {name: why for name, why in idle.items() if name in _OF_LOSSES}
+        return idle
+
+    def _check(self) -> None:
+        """Goes on looking for what Run would refuse."""
+        preflight = self._preflight
+        if preflight is None or preflight.has_passed or self._error:
+            return
+        error = None
+        try:
+            preflight.advance(_CHECKING_SECONDS)
+        except Exception as caught:
+            error = caught
+        with self._showing:
+            if preflight is not self._preflight:  # the form has changed meanwhile
+                return
+            if error or preflight.has_passed:
+                self._error = error
+                self._show()
+            else:
+                self.drawing.request()
+
+    def _show(self) -> None:
+        values = self.form.values
+        if self._error:
+            self._card.value = card.refusal_html(self._error, values, self._idle)
+        elif self._draft and self._preflight:
+            unchecked = self._preflight.unchecked if self._preflight.has_passed else None
+            self._card.value = card.plan_html(self._draft, values, unchecked)
+        culprit = self._culprit
+        self._go_to.description = f"Go to {label_of(culprit)}" if culprit else ""
+        shell.set_class(self._go_to, "hidden", not culprit)
+        shell.set_class(self._remedies, "hidden", not self._error)
+        self._code.button.disabled = self._file.export_button.disabled = self._draft is None
+        self._name_tabs()
+        self._mark(list(self._fields))
+        if self._is_standalone:
+            code = markup.code_html(_python_of(self._draft)) if self._draft else ""
+            self._leave_in_notebook(self._card.value + code)
+
     def _draw(self) -> None:
+        self._check()
         draft = self._draft
         page = self._page_in_view
         self._grids.value = _grids_html(draft) if draft and page == "parallel" else ""
+        if page == _PREVIEW and draft and draft is self._previewed:
+            return
+        self._previewed = draft if page == _PREVIEW else None
         if page == _PREVIEW and draft:
             self._preview.value = markup.soft("Reading…")
             self._preview.value = markup.attempt(summary_html, draft.plan.runs[0].config)
@@ -218,9 +325,17 @@ def _pages_for(groups: Sequence[str] | None) -> list[str]:
     return pages
 
 
+def _control_of(name: str) -> str:
+    """Top-k has a control of its own; any other item of a mapping is in that mapping's."""
+    return name if name in SETTINGS else setting_of(name)
+
+
 def _group_of(name: str) -> str:
-    """Top-k has a control of its own; any other item of a mapping is on that mapping's page."""
-    return SETTINGS[name if name in SETTINGS else setting_of(name)].group
+    return SETTINGS[_control_of(name)].group
+
+
+def _python_of(draft: Draft) -> str:
+    return python_for(draft.base.given(), draft.axes, draft.design)
 
 
 def _grids_html(draft: Draft) -> str:

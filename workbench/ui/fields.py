@@ -1,21 +1,29 @@
 """One control for each kind of setting, made from the setting's declaration. Each is a view of a Form."""
 
+import ast
 import contextlib
 import json
 import re
+from collections.abc import Mapping
 from html import escape
 from typing import Any, get_args
 
 import ipywidgets as widgets
 
 from workbench.config import Config
+from workbench.config.config import LISTS, MAPPINGS
 from workbench.config.settings import Setting
+from workbench.config.text import split_values
+from workbench.errors import InputError
 from workbench.studies import TOP_K
-from workbench.ui.form import MAPPINGS, Form, Values, key_of, setting_of
+from workbench.ui.form import Form, Values, key_of, setting_of
 from workbench.ui.shell import row, set_class, styled
 
 MOST_CHIPS = 6
 """A longer list of choices is searched in a box."""
+
+_LINKS = ("link", "intra_node_link")
+_BEFORE_AN_ITEM = re.compile(r"[;,](?=\s*[\w.]+\s*=)|;")
 
 SETTINGS = Config.settings() | {
     TOP_K: Setting("dispatch", "Top-k", "Experts for each token. Default: the model's own.", common=True)
@@ -30,7 +38,7 @@ def label_of(name: str) -> str:
 def text_of(name: str, value: Any) -> str:
     """A value as its control shows it."""
     if value is None:
-        return "none" if name in ("link", "intra_node_link") else "default"
+        return "none" if name in _LINKS else "default"
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, list | tuple):
@@ -40,7 +48,7 @@ def text_of(name: str, value: Any) -> str:
 
 
 class Field(widgets.Box):
-    """A label, an input, and a line of help that gives way to the reason if no run would read the setting."""
+    """A label, an input, and a line of help that gives way to an error, or to the reason that it has no effect."""
 
     def __init__(self, form: Form, name: str, *inputs: Any) -> None:
         self.form = form
@@ -63,25 +71,36 @@ class Field(widgets.Box):
         """Shows what the form holds."""
         raise NotImplementedError
 
-    def mark(self, *, idle_because: str | None, is_wrong: bool) -> None:
+    def mark(self, *, idle_because: str | None, is_wrong: bool, error: str = "") -> None:
+        """`is_wrong` if it is the setting to change. An `error` is shown here, whichever setting it blames."""
         is_idle = bool(idle_because)
-        self._help.value = escape(f"Does not apply: {idle_because}." if is_idle else self.setting.help)
-        for child in self._inputs.children:
-            child.disabled = is_idle
+        self._help.value = escape(error or (f"Does not apply: {idle_because}." if is_idle else self.setting.help))
+        self._enable(not is_idle)
+        set_class(self._help, "refusal", bool(error))
         set_class(self, "idle", is_idle)
         set_class(self, "wrong", is_wrong)
         # Of the losses' many options, only those that the chosen ones read are worth the room.
         set_class(self, "hidden", is_idle and self.setting.group == "objective")
 
+    def _enable(self, is_enabled: bool) -> None:
+        for child in self._inputs.children:
+            child.disabled = not is_enabled
+
 
 class Chips(Field):
-    """One chip a value, kept in the order in which they were chosen. The default's chip is dashed."""
+    """One chip a value, kept in the order in which they were chosen. The default's chip is dashed.
+
+    What is typed into the box is added like a chip if the choices are a closed list. Otherwise it is a path or a name
+    that takes the place of what was held, as in any text box.
+    """
 
     def __init__(self, form: Form, name: str) -> None:
         self._default = Config.model_fields[name].default
         self._chips: dict[str, Any] = {}  # by the value's repr, since it may be a list
         self._other = styled(widgets.Combobox(continuous_update=False), "other")
-        self._other.placeholder = "another, or a sum: a+b" if name == "loss_type" else "another…"
+        self._other.placeholder = "add: a, b; or a sum: a+b" if name == "loss_type" else "another…"
+        self._refused: dict[str, str] = {}  # why, by the value's repr
+        self._mistakes: set[str] = set()  # whose chips go with their values
         self._other.observe(self._typed, "value")
         super().__init__(form, name)
 
@@ -94,6 +113,9 @@ class Chips(Field):
             offered = [None, *choices]  # so that "no link" can be a value of an axis
         else:
             offered = choices
+        self.offered = [value for value in offered if value in choices]
+        self._chips = {key: chip for key, chip in self._chips.items() if key not in self._mistakes}
+        self._mistakes = {repr(value) for value in self.values if not self._is_known(value)}
         for value in [*offered, *self.values]:
             if repr(value) not in self._chips:
                 self._chips[repr(value)] = self._chip(value)
@@ -107,6 +129,21 @@ class Chips(Field):
             inputs.append(self._other)
         self._inputs.children = inputs
 
+    def refuse(self, reasons: Mapping[Any, str]) -> None:
+        """These choices are disabled from the next `mark` on, unless they are held."""
+        self._refused = {repr(value): why for value, why in reasons.items()}
+
+    def _enable(self, is_enabled: bool) -> None:
+        super()._enable(is_enabled)
+        for key, chip in list(self._chips.items()):
+            why = "" if chip.value else self._refused.get(key, "")
+            chip.disabled = not is_enabled or bool(why)
+            chip.tooltip = why or chip.description + (" (the default)" if key == repr(self._default) else "")
+
+    def _is_known(self, value: Any) -> bool:
+        names = value if isinstance(value, list) else [value]
+        return self.setting.open or all(name in (None, *(Config.choices(self.name) or ())) for name in names)
+
     def _chip(self, value: Any) -> Any:
         def toggled(change: Any) -> None:
             others = [held for held in self.values if repr(held) != repr(value)]
@@ -117,23 +154,27 @@ class Chips(Field):
         text = text_of(self.name, value)
         chip = styled(widgets.ToggleButton(description=text, tooltip=text), "chip")
         if value == self._default:
-            chip.tooltip = f"{text} (the default)"
             styled(chip, "default")
         chip.observe(toggled, "value")
         return chip
 
     def _typed(self, change: Any) -> None:
-        text = change.new.strip()
-        if not text:
+        if not (typed := [self._value(text) for text in split_values(self.name, change.new)]):
             return
         self._other.value = ""
-        is_sum = self.name == "loss_type" and "+" in text
-        value = [part.strip() for part in text.split("+")] if is_sum else text
-        self.form.update({self.name: self.values if value in self.values else [*self.values, value]})
+        kept = [] if self.setting.open else [value for value in self.values if self._is_known(value)]
+        self.form.update({self.name: list({repr(value): value for value in [*kept, *typed]}.values())})
+
+    def _value(self, text: str) -> Any:
+        if text == text_of(self.name, None):
+            return None
+        with contextlib.suppress(InputError):  # the card will name it
+            return Config(**{self.name: text}).given()[self.name]
+        return text
 
 
 class Entry(Field):
-    """Free text. Commas part several numbers; semicolons part several of anything else."""
+    """Free text, with commas between the values of an axis. Between lists, which have commas of their own, semicolons."""
 
     def __init__(self, form: Form, name: str) -> None:
         self._is_numeric = _takes_numbers(name)
@@ -141,7 +182,7 @@ class Entry(Field):
         self._text = widgets.Text(continuous_update=False)
         if placeholder := self._placeholder(name):
             self._text.placeholder = placeholder
-        set_class(self._text, "wide", not self._is_numeric)
+        set_class(self._text, "wide", not self._is_numeric or name == "eval_data")
         self._text.observe(self._typed, "value")
         super().__init__(form, name, self._text)
 
@@ -161,14 +202,12 @@ class Entry(Field):
         return "0" if default == 0 else text_of(name, default)
 
     def _write(self) -> str:
-        separator = ", " if self._is_numeric else "; "
+        separator = "; " if self.name in LISTS else ", "
         return separator.join(text_of(self.name, value) for value in self.values)
 
     def _read(self, text: str) -> Values:
         """The changes to the form that this text stands for."""
-        separators = "[,;]" if self._is_numeric else ";"
-        parts = [part.strip() for part in re.split(separators, text)]
-        return {self.name: [self._value(part) for part in parts if part]}
+        return {self.name: [self._value(part) for part in split_values(self.name, text)]}
 
     def _value(self, text: str) -> Any:
         if text == "default":
@@ -177,7 +216,7 @@ class Entry(Field):
 
 
 class Items(Entry):
-    """A mapping as `key=value; key=value, value`, or as whole JSON objects."""
+    """A mapping as `key=value; key=value, value`, or whole, as JSON or Python writes it."""
 
     def _placeholder(self, name: str) -> str:
         return "prompt=question; chosen=better" if name == "columns" else "hidden_size=64, 128; …"
@@ -196,7 +235,8 @@ class Items(Entry):
 
     def _read(self, text: str) -> Values:
         changes: Values = {name: [] for name in self._own_values()}  # what the text no longer has is taken back
-        for item in text.split(";"):
+        text = text.strip().removeprefix(f"{self.name}=")  # as an error's advice writes it
+        for item in _BEFORE_AN_ITEM.split(text):
             key, _, listed = item.partition("=")
             if listed.strip() and not _is_json_object(item):
                 changes[f"{self.name}.{key.strip()}"] = self._several(listed)
@@ -205,11 +245,13 @@ class Items(Entry):
         return changes
 
     def _several(self, text: str) -> list[Any]:
-        """Values with commas between them: as JSON if they are that, else as text."""
+        """Values with commas between them: as JSON or Python if they are that, else as text."""
         are_column_names = self.name == "columns" and not _is_json_object(text)  # a column may be named 0
         if not are_column_names:
             with contextlib.suppress(ValueError):
                 return list(json.loads(f"[{text}]"))
+            with contextlib.suppress(ValueError, SyntaxError, TypeError):
+                return list(ast.literal_eval(f"[{text}]"))
         return [part.strip() for part in text.split(",")]
 
 

@@ -7,17 +7,16 @@ and several make an axis. Items of a mapping are settings of their own, as in `m
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from workbench import rules
 from workbench.catalog import registry
 from workbench.config import Config
+from workbench.config.config import MAPPINGS
 from workbench.errors import ImpossibleError, InputError
-from workbench.runner.plan import Design, Plan, make_plan, variants
+from workbench.runner.plan import Design, Plan, base_for, check_device, make_plan, variants
 from workbench.studies import TOP_K
-
-MAPPINGS = ("model_overrides", "columns")
 
 Values = dict[str, list[Any]]
 
@@ -43,6 +42,40 @@ class Draft:
     design: Design
     plan: Plan
     idle: dict[str, str]  # setting -> why no run would read it. Whatever was given for it is left out
+
+    def refused_choices(self, name: str, choices: Iterable[Any]) -> dict[Any, str]:
+        """Those for which every run would blame this very setting, each with the reason."""
+        refused = {}
+        for choice in choices:
+            errors = (_refusal(run, name, choice) for run in self.plan.runs)
+            if (first := next(errors)) and all(errors):
+                refused[choice] = str(first)
+        return refused
+
+    def is_decided(self, name: str, choices: Collection[Any]) -> bool:
+        """Whether each run would stay as it is, whichever of these the setting had."""
+        return all(_stays(run, name, choice) for run in self.plan.runs for choice in choices)
+
+
+def _with(run: rules.Resolved, name: str, value: Any) -> rules.Resolved:
+    config = run.given.replace(**{name: value})
+    check_device(config)
+    return rules.resolve(config, None if name == "model" else run.architecture)
+
+
+def _refusal(run: rules.Resolved, name: str, value: Any) -> InputError | None:
+    try:
+        _with(run, name, value)
+    except InputError as error:
+        return error if error.field == name else None
+    return None
+
+
+def _stays(run: rules.Resolved, name: str, value: Any) -> bool:
+    spent = {"fused": None}  # once the toggles have their values, it decides nothing more
+    with contextlib.suppress(InputError):
+        return _with(run, name, value).values() | spent == run.values() | spent
+    return False
 
 
 class Form:
@@ -70,11 +103,13 @@ class Form:
         varied = {name: [_as_json(name, value) for value in axis] for name, axis in axes.items()}
         self.values = {name: held for name, held in fixed.items() if name not in varied} | varied  # in the axes' order
         self.design = design
+        self.last_edited: str | None = None
         self.announce()
 
     def update(self, changes: Mapping[str, list[Any]]) -> None:
         # A new dict each time, so that another thread can go on reading the old one.
         self.values = {name: held for name, held in {**self.values, **changes}.items() if held}
+        self.last_edited = next(reversed(list(changes)), self.last_edited)
         self.announce()
 
     def announce(self) -> None:
@@ -119,16 +154,7 @@ def _base_and_axes(values: Values, design: Design) -> tuple[Config, Values]:
         else:
             fixed[name] = held[0]
 
-    with contextlib.suppress(ImpossibleError):
-        return Config(**fixed), axes
-    # A base may need an axis's value to be valid at all: tensor_parallel_degree=2 with ranks=[2, 4].
-    refusals = []
-    for borrowed in variants(axes, design):
-        try:
-            return Config(**fixed | borrowed), axes
-        except ImpossibleError as error:
-            refusals.append(error)
-    raise refusals[0]
+    return base_for(fixed, axes, design), axes
 
 
 def _idle_settings(values: Values, design: Design) -> dict[str, str]:

@@ -26,6 +26,7 @@ from workbench.weights.pieces import Piece
 FORMAT = 1
 TOKEN_RULES = 2
 """Goes up whenever the same data gives other tokens."""
+_SETTING = "resume_from_checkpoint"
 MANIFEST = "checkpoint.json"
 KINDS = ("weight", "first_moment", "second_moment")
 
@@ -68,7 +69,7 @@ def _manifest(folder: Path) -> Manifest:
     try:
         return Manifest(**unsealed_json((folder / MANIFEST).read_bytes(), FORMAT))
     except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{folder / MANIFEST} is damaged: {first_line(error)}") from error
+        raise InputError(f"{folder / MANIFEST} is damaged: {first_line(error)}", field=_SETTING) from error
 
 
 def _last_of_each_run(root: Path) -> list[Path]:
@@ -95,12 +96,12 @@ class Checkpoint:
         is_checkpoint = (root / MANIFEST).exists() or any(root.glob("rank-*.safetensors"))
         folders = [root] if is_checkpoint else _last_of_each_run(root)
         if not folders:
-            raise InputError(f"{path} holds no checkpoint; train with save_steps to write one")
+            raise InputError(f"{path} holds no checkpoint; train with save_steps to write one", field=_SETTING)
         found = max(map(cls, folders), key=lambda checkpoint: checkpoint.manifest.written)
         for name, expected in found.manifest.files.items():
             file = found.folder / name
             if not re.fullmatch(r"rank-\d+\.safetensors", name) or not file.is_file() or file_hash(file) != expected:
-                raise InputError(f"{file} is damaged or missing; name an earlier checkpoint")
+                raise InputError(f"{file} is damaged or missing; name an earlier checkpoint", field=_SETTING)
         return found
 
     def differences(self, config: dict[str, Any]) -> list[str]:

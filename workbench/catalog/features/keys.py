@@ -26,7 +26,8 @@ class Reader:
         self.passed_over: list[str] = []  # by `unimplemented`
 
     def error(self, key: str, problem: str, kind: type[ConfigError] = ConfigError) -> ConfigError:
-        return kind(f"{self.origin}: {key}={self.values.get(key)!r} {problem}")
+        field = f"model_overrides.{key}" if self.overrides else "model"
+        return kind(f"{self.origin}: {key}={self.values.get(key)!r} {problem}", field=field)
 
     def conflict(self, key: str, problem: str) -> ConfigError:
         """For a value that could be right beside other values."""

@@ -53,11 +53,13 @@ def read_prompt_length(reader: Reader, key: str) -> None:
 
 def hold_out(reader: Reader, key: str, size: float) -> None:
     """`size` is a share of the data, or from 1 on a number of pairs."""
+    if "eval_data" in reader.changes:
+        return
     if size < 1:
         reader.carry(key, "eval_data", size or None)
     elif reader.pairs is None:
         reader.note(key, "the data is not at hand to be counted, so no pairs are held out; set `eval_data` to a share")
-    elif size >= reader.pairs and "eval_data" not in reader.changes:
+    elif size >= reader.pairs:
         raise refuse(key, reader.take(key), f"would hold out all {reader.pairs} pairs; make it smaller")
     else:
         reader.carry(key, "eval_data", size / reader.pairs)
