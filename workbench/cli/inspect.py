@@ -5,17 +5,13 @@ from typing import Annotated
 
 import typer
 
+from workbench.api.data import SUMMARY_READS, summarise_data
 from workbench.cli.options import AsJson, Sets, config_from, note, print_json
 from workbench.config import Config
 from workbench.config.settings import GROUPS, Setting
 from workbench.data.pairs import Dataset, pair_record
 from workbench.data.read import read_pairs
-from workbench.data.summary import summarise
-from workbench.data.tokens import load_tokenizer
 from workbench.errors import InputError, refuse
-from workbench.weights.source import find_model
-
-_SUMMARY_READS = {"columns", "model", "chat_template", "max_seq_len", "max_prompt_len"}
 
 
 def data(
@@ -26,18 +22,16 @@ def data(
 ) -> None:
     """Summarise preference data. --set takes columns, and the model, template and limits to count tokens by."""
     config = config_from(None, sets)
-    read = {"columns"} if pairs else _SUMMARY_READS
+    read = {"columns"} if pairs else SUMMARY_READS
     if unread := config.model_fields_set - read:
         field = min(unread)
         raise refuse(field, getattr(config, field), "would be ignored by this command. Leave it out")
     if pairs and as_json:
         raise InputError("--pairs prints JSON Lines, and --json one document; choose one")
-    dataset = read_pairs(file, config.columns)
     if pairs:
-        _print_pairs(dataset)
+        _print_pairs(read_pairs(file, config.columns))
         return
-    tokenizer = load_tokenizer(find_model(config.model).tokenizer_folder, config.chat_template)
-    summary = summarise(dataset, tokenizer, config.max_seq_len, config.max_prompt_len or config.max_seq_len // 2)
+    summary = summarise_data(config.replace(data=file))
     if as_json:
         print_json(summary.to_dict())
     else:

@@ -130,9 +130,11 @@ class Config(AllFields):
         for field, value, known in named:
             if value not in known:
                 raise refuse(field, value, f"is unknown. {suggest(value, map(str, known))}")
-        for field in ("loss_type", "lora_target_modules", "hosts", "output_dir"):
-            if getattr(self, field) in ((), ""):
-                raise refuse(field, getattr(self, field), "is empty; name one, or leave the setting out")
+        of_the_study = [name for name, setting in _SETTINGS.items() if setting.whole_study]
+        for field in ("loss_type", "lora_target_modules", "hosts", *of_the_study):
+            value = getattr(self, field)
+            if value == () or (isinstance(value, str) and not value.strip()):
+                raise refuse(field, value, "is empty; name one, or leave the setting out")
         return self
 
     @pydantic.model_validator(mode="after")

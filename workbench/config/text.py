@@ -25,7 +25,16 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 # What pasting from a web page or a chat leaves behind.
 _FENCE = re.compile(r"\A\s*?```\w*|^```\s*\Z", re.MULTILINE)
 _ODD_SPACES = re.compile(r"^[ \t\xa0]+|(?<=\w:)\xa0+", re.MULTILINE)
-_TEXT_FIELDS = ("model", "data", "chat_template", "output_dir", "resume_from_checkpoint", "hosts", "columns")
+_TEXT_FIELDS = (
+    "model",
+    "data",
+    "chat_template",
+    "output_dir",
+    "resume_from_checkpoint",
+    "hosts",
+    "columns",
+    "study_name",
+)
 # Other trainers' keys for names and paths. A revision such as 1234e56 is no number.
 _NAME_ENDINGS = ("_path", "_dir", "_revision", "dataset", "dataset_name", "dataset_config")
 
