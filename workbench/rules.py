@@ -345,8 +345,11 @@ def resolve(given: Config, architecture: Architecture | None = None) -> Resolved
         notices.append(notice)
     c = Config(**values | dict.fromkeys(unused))
     if c.expert_parallel_degree == 1 and given.model_fields_set & {"dispatch", "dual_batch_overlap"}:
-        is_held_down = given.expert_parallel_degree == 1 and c.ranks > c.pipeline_parallel_degree
-        too_low = "expert_parallel_degree" if is_held_down else "ranks"
+        holding_down = {
+            "ranks": c.ranks == c.pipeline_parallel_degree,
+            "expert_parallel_degree": given.expert_parallel_degree,
+        }
+        too_low = " and ".join(name for name, does in holding_down.items() if does)
         notices.append(f"No token travels, since each rank holds all the experts: raise {too_low}.")
 
     refusals = chain(

@@ -22,7 +22,7 @@ def data(
 ) -> None:
     """Summarise preference data. --set takes columns, and the model, template and limits to count tokens by."""
     config = config_from(None, sets)
-    read = {"columns"} if pairs else SUMMARY_READS
+    read = {"columns"} if pairs else set(SUMMARY_READS) - {"data"}  # which is the argument
     if unread := config.model_fields_set - read:
         field = min(unread)
         raise refuse(field, getattr(config, field), "would be ignored by this command. Leave it out")

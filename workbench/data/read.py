@@ -47,7 +47,8 @@ def read_pairs(
     """
     for key, column in (columns or {}).items():
         if key not in KEYS:
-            fix = f"Write it as {{{column!r}: {key!r}}}." if column in KEYS else suggest(key, KEYS)
+            turned = dict(item if item[0] in KEYS else item[::-1] for item in (columns or {}).items())
+            fix = f"Write it as columns={turned!r}." if column in KEYS else suggest(key, KEYS)
             raise InputError(f"columns={columns!r}: no layout has a {key!r}. {fix}", field="columns")
     try:
         return _read(source, tuple((columns or {}).items()), narrow)
