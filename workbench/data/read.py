@@ -48,7 +48,7 @@ def read_pairs(
     for key, column in (columns or {}).items():
         if key not in KEYS:
             turned = dict(item if item[0] in KEYS else item[::-1] for item in (columns or {}).items())
-            fix = f"Write it as columns={turned!r}." if column in KEYS else suggest(key, KEYS)
+            fix = f"Write it as {turned!r}." if column in KEYS else suggest(key, KEYS)
             raise InputError(f"columns={columns!r}: no layout has a {key!r}. {fix}", field="columns")
     try:
         return _read(source, tuple((columns or {}).items()), narrow)
