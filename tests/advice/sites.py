@@ -1,7 +1,7 @@
 """Finds the messages in the source that give advice, and keeps the account of those that a test follows.
 
 A message gives advice if one of its clauses is an order ("...; name another folder"), if it states a requirement
-("must", "should", "needs"), or if it calls `errors.suggest`.
+("must", "should", "needs"), if it gives an example ("such as"), or if it suggests a name.
 """
 
 import ast
@@ -17,13 +17,14 @@ import workbench
 SOURCE = Path(workbench.__file__).parent
 
 _VERBS = (
-    "add|ask|build|call|change|check|choose|close|continue|convert|copy|correct|define|delete|drop|export|fetch|fix|"
-    "give|increase|install|keep|leave|list|log in|lower|make|move|name|open|pass|pick|pip install|press|put|raise|"
+    "add|ask|avoid|build|call|change|check|choose|close|continue|convert|copy|correct|define|delete|drop|export|fetch|fix|"
+    "give|increase|install|keep|leave|list|load|log in|lower|make|mend|move|name|open|pass|pick|pip install|press|put|raise|"
     "reduce|register|remove|rename|replace|restart|run|save|say|select|set|split|start|stop|take|tick|train|try|turn|"
     "type|unpack|upgrade|use|vary|wait|write"
 )
 _ADVICE = re.compile(
-    rf"(?:^|[;.:?] |, (?:or |and |then )?)`?(?:{_VERBS}) (?!of |is |are )|\b(?:must|should|needs?)\b|\bsuggest\(",
+    rf"(?:^|[;.:?] |, (?:or |and |then )?)`?(?:{_VERBS}) (?!of |is |are )|\b(?:must|should|needs?)\b|\bsuggest\("
+    r"|did you mean|such as",
     re.IGNORECASE,
 )
 _SUGGESTION = r"(?:Did you mean|Choose from|[A-Z])"

@@ -15,8 +15,15 @@ class Reader:
     """A config.json with the user's overrides. It remembers the keys that were asked for, so others can be refused."""
 
     def __init__(
-        self, file: Mapping[str, Any], overrides: Mapping[str, Any], origin: str, *, shape_only: bool = False
+        self,
+        file: Mapping[str, Any],
+        overrides: Mapping[str, Any],
+        origin: str,
+        *,
+        shape_only: bool = False,
+        is_nested: bool = False,
     ) -> None:
+        self.is_nested = is_nested  # whether it reads the items of one key, such as rope_scaling
         self.file = file
         self.overrides = overrides
         self.values = {**file, **overrides}
@@ -26,7 +33,9 @@ class Reader:
         self.passed_over: list[str] = []  # by `unimplemented`
 
     def error(self, key: str, problem: str, kind: type[ConfigError] = ConfigError) -> ConfigError:
-        field = f"model_overrides.{key}" if self.overrides else "model"
+        field = "model_overrides" if self.overrides else "model"
+        if key in self.overrides and not self.is_nested:
+            field += f".{key}"
         return kind(f"{self.origin}: {key}={self.values.get(key)!r} {problem}", field=field)
 
     def conflict(self, key: str, problem: str) -> ConfigError:

@@ -82,7 +82,8 @@ def read_rope(config: Reader, *, turns_part: bool) -> Rope:
     if "rope_type" in overridden or any(not config.overrides[key] for key in _DICTS if key in config.overrides):
         from_file = _without_scaling(from_file)
     key = config.which(*_DICTS)
-    options = Reader(from_file, overridden, f"{config.origin}, {key}" if config.values.get(key) else config.origin)
+    origin = f"{config.origin}, {key}" if config.values.get(key) else config.origin
+    options = Reader(from_file, overridden, origin, is_nested=True)
 
     kind = options.get("rope_type", str, "default")
     is_by_layer = any(isinstance(value, dict) for value in options.values.values())

@@ -75,7 +75,8 @@ def read_lora_targets(reader: Reader, key: str) -> None:
         known = list(dict.fromkeys(target for target in targets.values() if target in _TARGETS))
         others = [name for name, target in targets.items() if target not in _TARGETS]
         if reader.setting("lora") and not known:
-            raise refuse(key, reader.take(key), f"names no projection; list some of {', '.join(_TARGETS)}")
+            its_own = (*reader.model.shape.attention_projections, *sorted(_MLP)) if reader.model else _TARGETS
+            raise refuse(key, reader.take(key), f"names no projection; list some of {', '.join(its_own)}")
         if reader.setting("lora") and others:
             reader.note(key, f"only whole projections get adapters here, so these get none: {', '.join(others)}")
         reader.carry(key, "lora_target_modules", known or None)
