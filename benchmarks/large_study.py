@@ -1,7 +1,8 @@
-"""How long does a study of 200 runs take to load and draw? See docs/panels.md.
+"""How long does a study of 200 runs take to open? See docs/panels.md.
 
-Four real runs and their timing rounds are saved 50 times over under new names. A fresh process then
-imports the workbench, loads the folder, and renders the findings and every panel that applies.
+Four real runs and their timing rounds are saved 50 times over under new names. A fresh process then makes an empty
+results widget, and is timed from `wb.load` until the widget has its findings and table, and until its first page has both
+panels too. Nothing has been drawn before, so that includes the import of SciPy, pandas and matplotlib.
 """
 
 import subprocess
@@ -33,22 +34,28 @@ def build(folder: Path) -> None:
 
 
 def show(folder: Path) -> None:
-    start = time.perf_counter()
+    began = time.perf_counter()
     import workbench as wb
-    from workbench.report.static import findings_html
 
-    imported = time.perf_counter()
+    results = wb.ui.Results()
+    start = time.perf_counter()
+    start_of_cpu = time.process_time()
+    seconds = {}
+
+    def page_changed(change: dict) -> None:
+        if "<table" in change["new"]:
+            seconds.setdefault("findings and table", time.perf_counter() - start)
+
     study = wb.load(folder)
-    loaded = time.perf_counter()
-    findings_html(study)
-    compared = time.perf_counter()
-    pictures = [wb.plots.to_png(panel(study)) for panel in wb.plots.PANELS.values() if panel.applies(study)]
-    drawn = time.perf_counter()
-    print(
-        f"{len(study)} runs: import {imported - start:.1f} s, load {loaded - imported:.1f} s, "
-        f"findings {compared - loaded:.1f} s, {len(pictures)} panels {drawn - compared:.1f} s; "
-        f"{drawn - start:.1f} s in all"
-    )
+    seconds["loaded"] = time.perf_counter() - start
+    results._body.observe(page_changed, "value")
+    results.show(study)
+    results.wait()
+    seconds["both panels"] = time.perf_counter() - start
+    assert results._body.value.count("<img") == 2, results._body.value
+    stages = ", ".join(f"{stage} {since:.1f} s" for stage, since in seconds.items())
+    cpu = time.process_time() - start_of_cpu
+    print(f"{len(study)} runs: import and widget {start - began:.1f} s; from wb.load: {stages} ({cpu:.1f} s of CPU)")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from workbench.plots._canvas import Sheet
 from workbench.results import phrases
 from workbench.results.run import PURPOSES, RunRecord
 from workbench.results.study import StudyRecord
-from workbench.results.tables import bytes_per_step, gather, step_weight
+from workbench.results.tables import gather
+from workbench.results.volume import bytes_per_step, step_weight
 
 _BYTES_AXIS = "{} sent in a step, by all ranks together"
 

@@ -4,7 +4,7 @@ from workbench.results import phrases
 from workbench.results.phrases import amount
 from workbench.results.run import RunRecord
 from workbench.results.study import Comparison, StudyRecord
-from workbench.results.tables import bytes_per_step
+from workbench.results.volume import bytes_per_step
 
 _SAME_VOLUME = 0.005  # a difference in bytes that would round to 0%
 

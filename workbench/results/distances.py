@@ -1,5 +1,6 @@
 """How far a run is from its baseline, step by step, as relative errors. `parity` judges them."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,7 +31,8 @@ class Distance(NamedTuple):
 
 def _norms(fingerprints: Array) -> Array:
     """From [parameters, cells] to each parameter's L2 norm."""
-    return np.linalg.norm(fingerprints.astype(np.float64), axis=1)
+    wide = fingerprints.astype(np.float64)
+    return np.sqrt(np.einsum("pc,pc->p", wide, wide))
 
 
 def _floored(norms: Array) -> Array:
@@ -38,37 +40,55 @@ def _floored(norms: Array) -> Array:
     return np.maximum(norms, max(FLOOR * typical, 1e-30))
 
 
-def _distances_and_sizes(baseline: RunRecord, run: RunRecord, array: str) -> tuple[Array, Array]:
-    """[parameters] each. A distance is infinite where it is NaN."""
-    expected = baseline.arrays[array]
-    distances = _norms(run.arrays[array] - expected)
-    if array == "update" or array.startswith("weights"):
-        first_rate = next(rate for rate in baseline.vectors("steps")["learning_rate"] if rate)
-        gradient = _norms(baseline.arrays["gradient 1"])
-        # Adam also blows a tensor's gradient that is all rounding noise up to a full-sized step.
-        weight = np.where(gradient > 0, gradient / _floored(gradient), 1.0)
-        distances = np.maximum(distances - FLIPPED_STEPS * first_rate, 0) * weight
-    return np.nan_to_num(distances, nan=np.inf), _floored(_norms(expected))
+class Yardstick:
+    """Measures runs against one baseline. What depends on the baseline alone is worked out once for all of them."""
+
+    def __init__(self, baseline: RunRecord) -> None:
+        self.baseline = baseline
+        self._sizes: dict[str, Array] = {}  # by array
+
+    @functools.cached_property
+    def _is_expert(self) -> Array:
+        return np.array([".experts." in name for name in self.baseline.parameters])
+
+    @functools.cached_property
+    def _first_rate(self) -> float:
+        return next(rate for rate in self.baseline.vectors("steps")["learning_rate"] if rate)
+
+    @functools.cached_property
+    def _weight(self) -> Array:
+        """[parameters]. Adam blows a tensor's gradient that is all rounding noise up to a full-sized step."""
+        gradient = _norms(self.baseline.arrays["gradient 1"])
+        return np.where(gradient > 0, gradient / _floored(gradient), 1.0)
+
+    def distances_and_sizes(self, run: RunRecord, array: str) -> tuple[Array, Array]:
+        """[parameters] each. A distance is infinite where it is NaN."""
+        expected = self.baseline.arrays[array]
+        distances = _norms(run.arrays[array] - expected)
+        if array == "update" or array.startswith("weights"):
+            distances = np.maximum(distances - FLIPPED_STEPS * self._first_rate, 0) * self._weight
+        if array not in self._sizes:
+            self._sizes[array] = _floored(_norms(expected))
+        return np.where(np.isnan(distances), np.inf, distances), self._sizes[array]
+
+    def of_fingerprint(self, run: RunRecord, quantity: str, array: str) -> Distance:
+        distances, sizes = self.distances_and_sizes(run, array)
+        errors = distances / sizes
+        is_expert = self._is_expert
+        of_experts = np.linalg.norm(distances[is_expert]) / np.linalg.norm(sizes[is_expert]) if is_expert.any() else 0.0
+        return Distance(
+            quantity,
+            error=float(errors.max()),
+            parameter=run.parameters[int(errors.argmax())],
+            overall=float(np.linalg.norm(distances) / np.linalg.norm(sizes)),
+            experts_pooled=float(errors[~is_expert].max(initial=of_experts)),
+        )
 
 
 def relative_errors(baseline: RunRecord, run: RunRecord, quantity: str) -> Array:
     """The relative L2 error of each of `run.parameters`, in a fingerprint of `run.arrays`."""
-    distances, sizes = _distances_and_sizes(baseline, run, quantity)
+    distances, sizes = Yardstick(baseline).distances_and_sizes(run, quantity)
     return distances / sizes
-
-
-def _of_fingerprint(baseline: RunRecord, run: RunRecord, quantity: str, array: str) -> Distance:
-    distances, sizes = _distances_and_sizes(baseline, run, array)
-    errors = distances / sizes
-    is_expert = np.array([".experts." in name for name in run.parameters])
-    of_experts = np.linalg.norm(distances[is_expert]) / np.linalg.norm(sizes[is_expert]) if is_expert.any() else 0.0
-    return Distance(
-        quantity,
-        error=float(errors.max()),
-        parameter=run.parameters[int(errors.argmax())],
-        overall=float(np.linalg.norm(distances) / np.linalg.norm(sizes)),
-        experts_pooled=float(errors[~is_expert].max(initial=of_experts)),
-    )
 
 
 def _of_column(baseline: RunRecord, run: RunRecord, column: str, steps: int) -> Array:
@@ -84,17 +104,18 @@ def first_update(run: RunRecord) -> int:
     return int(steps["step"][np.argmax(steps["learning_rate"] > 0)])
 
 
-def by_step(baseline: RunRecord, run: RunRecord) -> Iterator[tuple[int, list[Distance]]]:
+def by_step(yardstick: Yardstick, run: RunRecord) -> Iterator[tuple[int, list[Distance]]]:
     """Each step, with the distances in all that both runs recorded of it, the most telling first."""
+    baseline = yardstick.baseline
     numbers = [
         step for step, _ in zip(*(one.vectors("steps")["step"].tolist() for one in (baseline, run)), strict=False)
     ]
     of_columns = {quantity: _of_column(baseline, run, column, len(numbers)) for quantity, column in _COLUMNS.items()}
     first = first_update(baseline)
+    recorded = run.arrays.keys() & baseline.arrays.keys()
 
     def of_fingerprints(arrays: dict[str, str]) -> list[Distance]:
-        shared = {quantity: name for quantity, name in arrays.items() if name in run.arrays and name in baseline.arrays}
-        return [_of_fingerprint(baseline, run, quantity, name) for quantity, name in shared.items()]
+        return [yardstick.of_fingerprint(run, quantity, name) for quantity, name in arrays.items() if name in recorded]
 
     for row, step in enumerate(numbers):
         update = step - first + 1

@@ -53,9 +53,15 @@ def effects(study: StudyRecord) -> list[Effect]:
         return []
     log_seconds = np.log([[entry.timings[run.id].step_seconds for run in study] for entry in rounds])  # [rounds, runs]
 
+    has_value = {  # [runs] each
+        (axis, repr(value)): np.array([settings[axis] == value for settings in study.settings])
+        for axis, values in grid.axes.items()
+        for value in values
+    }
+
     def mean_where(cell: Mapping[str, Any]) -> Array:
         """[rounds]"""
-        is_in_cell = [cell.items() <= settings.items() for settings in study.settings]
+        is_in_cell = np.all([has_value[axis, repr(value)] for axis, value in cell.items()], axis=0)
         return log_seconds[:, is_in_cell].mean(axis=1)
 
     def samples(axis: str, value: Any, where: Mapping[str, Any]) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.config import identity
 from workbench.protocol import Departures
 from workbench.results import distances, ties
-from workbench.results.distances import Distance
+from workbench.results.distances import Distance, Yardstick
 from workbench.results.run import RunRecord
 
 TOLERANCES = {"gradient 1": 1e-4, "update": 5e-2, "gradient 2": 5e-3}
@@ -60,16 +60,16 @@ class Fault(NamedTuple):
     parameter: str | None = None
 
 
-def compare(baseline: RunRecord, run: RunRecord) -> Parity:
-    """The verdict on `run`, from what both runs recorded."""
+def compare(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | None = None) -> Parity:
+    """The verdict on `run`, from what both runs recorded. Many runs are judged faster with their baseline's `yardstick`."""
     if run.mathematics != baseline.mathematics:
         names = identity.differences(run.mathematics, baseline.mathematics)
         settings = [name for name in names if run.config.get(name) != baseline.config.get(name)]
         return Parity("not comparable", reason=f"the mathematics differs in {', '.join(settings or names)}")
-    return compare_records(baseline, run)
+    return compare_records(baseline, run, yardstick)
 
 
-def compare_records(baseline: RunRecord, run: RunRecord) -> Parity:
+def compare_records(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | None = None) -> Parity:
     """Likewise, whatever their settings say."""
     if not all("gradient 1" in one.arrays for one in (baseline, run)):
         has_forecast = "modelled" in (run.basis, baseline.basis)
@@ -79,7 +79,7 @@ def compare_records(baseline: RunRecord, run: RunRecord) -> Parity:
         unmatched = min(set(run.parameters) ^ set(baseline.parameters))
         return Parity("differs", reason=f"only one of the runs trains {unmatched}", parameter=unmatched)
 
-    steps = dict(distances.by_step(baseline, run))
+    steps = dict(distances.by_step(yardstick or Yardstick(baseline), run))
     measured = [distance for of_step in steps.values() for distance in of_step]
     errors: dict[str, float] = {}
     for distance in measured:

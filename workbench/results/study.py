@@ -13,6 +13,7 @@ from typing import Any, Self
 import pydantic
 
 from workbench.config import Config
+from workbench.results.distances import Yardstick
 from workbench.results.parity import Parity, compare
 from workbench.results.roster import Authored, Roster
 from workbench.results.run import PHASES, RunRecord, json_safe
@@ -48,12 +49,13 @@ class Round(pydantic.BaseModel):
     at_limit: bool = False  # it was the last, because the time for that had run out
     seconds: float | None = None  # that it took, with building and warming up
 
-    def seconds_of(self, run: RunRecord) -> float:
-        """A run's share of the round. The first release stored only the timed steps."""
-        own = sum(self.timings[run.id].seconds)
+    def seconds_by_run(self) -> dict[str, float]:
+        """Each run's share of the round, by its id. The first release stored only the timed steps."""
+        timed = {run_id: sum(timing.seconds) for run_id, timing in self.timings.items()}
         if self.seconds is None:
-            return own
-        return self.seconds * own / sum(sum(timing.seconds) for timing in self.timings.values())
+            return timed
+        total = sum(timed.values())
+        return {run_id: self.seconds * own / total for run_id, own in timed.items()}
 
 
 class RunInStudy(RunRecord):
@@ -264,8 +266,12 @@ class StudyRecord:
 
     def round_seconds(self, runs: Iterable[RunRecord]) -> float:
         """What a round of these runs would take, going by the rounds so far. A run that was in none counts as 0."""
-        shares = ([entry.seconds_of(run) for entry in self.shared_rounds(run)] for run in runs)
+        shares = ([by_run[run.id] for by_run in self._shares_of_rounds if run.id in by_run] for run in runs)
         return sum(statistics.fmean(own) for own in shares if own)
+
+    @functools.cached_property
+    def _shares_of_rounds(self) -> list[dict[str, float]]:
+        return [entry.seconds_by_run() for entry in self.rounds]
 
     # ---- Comparing
 
@@ -329,7 +335,11 @@ class StudyRecord:
         baseline = self.baselines[run]
         if baseline == run and not self._first_of_its_kind(run):
             return Parity("not comparable", reason="no other run has the same mathematics")
-        return compare(baseline, run)
+        return compare(baseline, run, self._yardsticks[baseline])
+
+    @functools.cached_property
+    def _yardsticks(self) -> dict[RunRecord, Yardstick]:
+        return {baseline: Yardstick(baseline) for baseline in self.baselines.values()}
 
     def speedup(self, baseline: RunRecord, run: RunRecord) -> Speedup | None:
         """Of any run over any other, yet to be `judged`. None if either has no timed step."""

@@ -11,6 +11,7 @@ from workbench.results.labels import phrase
 from workbench.results.run import COLUMNS, RunRecord
 from workbench.results.statistics import Speedup
 from workbench.results.study import StudyRecord
+from workbench.results.volume import bytes_per_step
 
 
 def gather(study: StudyRecord, table: str) -> pd.DataFrame:
@@ -23,23 +24,6 @@ def gather(study: StudyRecord, table: str) -> pd.DataFrame:
     labels = np.array(list(by_label), object).repeat(row_counts)
     columns = {name: np.concatenate([vectors[name] for vectors in by_label.values()]) for name in COLUMNS[table]}
     return pd.DataFrame({"run": labels, **columns}, copy=False)
-
-
-def step_weight(run: RunRecord) -> float:
-    """The factor from a sum over a run's transfers to the sum of all ranks in a mean step; NaN if it took no step."""
-    steps = len(run.vectors("steps")["step"])
-    if not steps:
-        return float("nan")
-    # A forecast may list only some ranks, each of which stands for as many others.
-    listed_ranks = len(set(run.vectors("phases")["rank"])) if run.basis == "modelled" else 0
-    ranks_for_each = run.config["ranks"] / listed_ranks if listed_ranks else 1
-    return ranks_for_each / steps
-
-
-def bytes_per_step(run: RunRecord) -> float:
-    """Sent by all ranks together, in a mean training step."""
-    calls = run.vectors("calls")
-    return float(calls["bytes_sent"][calls["during"] == "step"].sum()) * step_weight(run)
 
 
 def _forecast_columns(run: RunRecord) -> dict[str, Any]:

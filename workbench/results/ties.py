@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from workbench.protocol import UPDATES_WITH_TIES
 from workbench.results.distances import first_update
 from workbench.results.run import RunRecord
@@ -15,12 +17,14 @@ def _update_in(run: RunRecord, step: int) -> int:
     return step - first_update(run) + 1
 
 
-def _near_ties(run: RunRecord, update: int) -> dict[tuple[int, int], frozenset[int]]:
-    """The experts that were chosen, by layer and token, where the router's scores were all but tied."""
+def _near_ties(run: RunRecord, update: int) -> dict[tuple[int, int], list[int]]:
+    """The experts that were chosen, from the lowest, by layer and token, where the router's scores were all but tied."""
     if "ties" not in run.arrays:
         return {}
-    rows = run.arrays["ties"][run.arrays["ties"][:, 0] == update]
-    return {(layer, token): frozenset(experts) for _, layer, token, *experts in rows.tolist()}
+    ties = run.arrays["ties"]
+    rows = ties[ties[:, 0] == update]
+    places = zip(rows[:, 1].tolist(), rows[:, 2].tolist(), strict=True)
+    return dict(zip(places, np.sort(rows[:, 3:]).tolist(), strict=True))
 
 
 def flipped_tokens(baseline: RunRecord, run: RunRecord, step: int) -> int:
