@@ -1,5 +1,6 @@
 """What a study must hold for each panel to have something to show. These tests load neither pandas nor matplotlib."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,18 +80,21 @@ def _has_a_trade_off(study: StudyRecord) -> bool:
     return len(_timed_runs(study)) > 1 and _has_timed_transfers(study)
 
 
-def stepwise_part(study: StudyRecord) -> StudyRecord | None:
-    """The whole study, or else its shown runs, if they are all timed and are a cumulative or one-at-a-time design."""
-    for part in (study.whole, study):
-        found = design_of(part.settings) if part.runs else None
-        if found and found.design != "grid" and all(map(part.timing, part)):
-            return part
-    return None
+def stepwise_pairs(study: StudyRecord) -> list[tuple[RunRecord, RunRecord]]:
+    """Each run with the one that it changes: the one shown before it, or in a one-at-a-time study the first of all."""
+    found = design_of(study.whole.settings) if study.runs else None
+    if found is None or found.design == "grid":
+        return []
+    runs = sorted(study, key=study.number_of)
+    if found.design == "cumulative":
+        return list(itertools.pairwise(runs))
+    first = study.whole[0]
+    return [(first, run) for run in runs if run != first]
 
 
-def _shows_a_change(study: StudyRecord) -> bool:
-    steps = stepwise_part(study)
-    return steps is not None and any(run != steps[0] for run in study)
+def _is_stepwise(study: StudyRecord) -> bool:
+    pairs = stepwise_pairs(study)
+    return bool(pairs) and all(study.timing(run) for pair in pairs for run in pair)
 
 
 _REAL_STEP = "a step of a real run"
@@ -98,7 +102,7 @@ _FORECAST = "a forecast with uniform or skewed routing, and its model and data"
 
 TIMED_STEP = Need("a step after warm-up", lambda study: bool(_timed_runs(study)))
 SPEEDUP = Need("two finished runs with a step after warm-up", _has_a_speedup)
-STEPWISE_DESIGN = Need("a cumulative or one-at-a-time study of several settings, with every run timed", _shows_a_change)
+STEPWISE_DESIGN = Need("a cumulative or one-at-a-time study of several settings, with every run timed", _is_stepwise)
 TIMELINE = Need(_REAL_STEP, _any_table("timeline"))
 OPERATOR_TIMES = Need("profile_operators=True", _any_table("operators"))
 

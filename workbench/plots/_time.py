@@ -12,7 +12,7 @@ from workbench.plots import _captions as captions
 from workbench.plots import _charts as charts
 from workbench.plots import palette
 from workbench.plots._canvas import Sheet
-from workbench.plots._needs import stepwise_part
+from workbench.plots._needs import stepwise_pairs
 from workbench.results import labels, phrases
 from workbench.results.design import design_of
 from workbench.results.phrases import amount
@@ -127,65 +127,41 @@ _WATERFALL_COLOURS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Change:
-    before: RunRecord
-    after: RunRecord
-    text: str
-
-
-def _steps(study: StudyRecord) -> StudyRecord:
-    steps = stepwise_part(study)
-    assert steps, "the panel applies"
-    return steps
-
-
-def _is_cumulative(steps: StudyRecord) -> bool:
-    found = design_of(steps.settings)
+def _is_cumulative(study: StudyRecord) -> bool:
+    found = design_of(study.whole.settings)
     return found is not None and found.design == "cumulative"
 
 
-def _changes(steps: StudyRecord) -> dict[str, _Change]:
-    """By label, what each run changes: of the run before it, or in a one-at-a-time study of the first."""
-    is_cumulative = _is_cumulative(steps)
-    found = {}
-    for after, label in enumerate(steps.labels[1:], start=1):
-        before = after - 1 if is_cumulative else 0
-        text = labels.describe(phrases.changes(steps.settings[before], steps.settings[after]))
-        found[label] = _Change(steps[before], steps[after], text or label)
-    return found
+def _change(study: StudyRecord, before: RunRecord, after: RunRecord) -> str:
+    settings = study.roster.settings
+    return labels.describe(phrases.changes(settings[before], settings[after])) or study.label_of(after)
 
 
 def waterfall(study: StudyRecord) -> pd.DataFrame:
     """For each run but the first: its change, the step's seconds before and after, and that change's `Speedup`."""
-    steps = _steps(study)
-    prefix = "+ " if _is_cumulative(steps) else ""
-    changes = _changes(steps)
-    rows = []
-    speedups = []
-    for change in changes.values():
-        before = study.timing(change.before)
-        after = study.timing(change.after)
-        speedup = study.speedup(change.before, change.after)
-        assert before and after and speedup, "the panel applies only if every run is timed"
-        rows.append({"change": prefix + change.text, "before": before.step_seconds, "after": after.step_seconds})
-        speedups.append(speedup)
-    for row, change, speedup in zip(rows, changes.values(), judged(speedups, study.resolution), strict=True):
-        is_in_the_table = steps.baselines[change.after] == change.before
-        row |= dataclasses.asdict(steps.speedups.get(change.after, speedup) if is_in_the_table else speedup)
-    table = pd.DataFrame(rows, index=pd.Index(list(changes), name="run"))
-    return table[table.index.isin(study.labels)]
+    prefix = "+ " if _is_cumulative(study) else ""
+    pairs = stepwise_pairs(study)
+    unjudged = [speedup for pair in pairs if (speedup := study.speedup(*pair))]
+    rows = {}
+    for (before, after), speedup in zip(pairs, judged(unjudged, study.resolution), strict=True):
+        old = study.timing(before)
+        new = study.timing(after)
+        assert old and new, "the panel applies only if every run is timed"
+        if study.baselines[after] == before:  # the table has this comparison, and so its verdict
+            speedup = study.speedups.get(after, speedup)
+        seconds = {"before": old.step_seconds, "after": new.step_seconds}
+        change = prefix + _change(study, before, after)
+        rows[study.label_of(after)] = {"change": change, **seconds, **dataclasses.asdict(speedup)}
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("run")
 
 
 def draw_waterfall(data: pd.DataFrame, study: StudyRecord) -> Sheet:
-    steps = _steps(study)
-    name_of = captions.names(steps, timed=True)
-    start = _changes(steps)[data.index[0]].before
-    names = [name_of[label] for label in (study.label_of(start), *data.index)]
+    (first, _), *_ = stepwise_pairs(study)
+    names = list(captions.names(study.whole.select([first, *data.index]), timed=True).values())
     whole_bars = {0: data["before"].iloc[0]}  # seconds, by row
-    if _is_cumulative(steps):
+    if _is_cumulative(study):
         whole_bars[len(names)] = data["after"].iloc[-1]
-        names.append("all these changes")
+        names.append("all changes")
     sheet = charts.rows(names)
     (axes,) = sheet.axes
     longest = data[["before", "after"]].max(axis=None)
@@ -214,13 +190,13 @@ def draw_waterfall(data: pd.DataFrame, study: StudyRecord) -> Sheet:
     notes = ["Faster and slower stand after Holm's correction.", captions.time_note(study)]
     if any(run.ran_on_cpu for run in study):
         notes.append(phrases.CPU_ONLY)
-    return sheet.titled(_waterfall_title(data, steps), *notes)
+    return sheet.titled(_waterfall_title(data, study), *notes)
 
 
-def _waterfall_title(data: pd.DataFrame, steps: StudyRecord) -> str:
+def _waterfall_title(data: pd.DataFrame, study: StudyRecord) -> str:
     faster = data[data["verdict"] == "faster"]
     if faster.empty:
         return "What does each change save?"
     savings = faster["before"] - faster["after"]
-    best = _changes(steps)[savings.idxmax()]
-    return f"The largest clear saving is {amount(savings.max(), 'seconds')} a step, from {best.text}"
+    best = next(pair for pair in stepwise_pairs(study) if study.label_of(pair[1]) == savings.idxmax())
+    return f"The largest clear saving is {amount(savings.max(), 'seconds')} a step, from {_change(study, *best)}"

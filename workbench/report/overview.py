@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from workbench.results import findings, labels, phrases
 from workbench.results.study import Comparison, StudyRecord
-from workbench.results.tables import bytes_per_step
+from workbench.results.volume import bytes_per_step
 
 Tone = Literal["", "good", "bad", "muted"]
 """A class of results.css."""
@@ -55,10 +55,13 @@ def shown(value: Any) -> str:
     return _DASH if value is None else str(value)
 
 
-def overview(study: StudyRecord) -> Overview:
-    """A row has the run's number and label, the settings that differ, its figures and its parity."""
+def overview(study: StudyRecord, *, to_filter: bool = False) -> Overview:
+    """A row has the run's number and label, its figures, its parity, and the settings that differ.
+
+    Those are left out where the labels spell them out, unless the table is one `to_filter`.
+    """
     sentences = findings.what_to_use(study), findings.results(study), findings.problems(study), findings.choices(study)
-    return Overview(*sentences, findings.notices(study), *_table(study))
+    return Overview(*sentences, findings.notices(study), *_table(study, to_filter))
 
 
 def close_up(study: StudyRecord) -> Overview:
@@ -67,9 +70,10 @@ def close_up(study: StudyRecord) -> Overview:
     return Overview([], findings.of_each_run(study), findings.problems(study), [], limits, *_table(study))
 
 
-def _table(study: StudyRecord) -> tuple[list[Heading], list[list[Cell]], list[str]]:
+def _table(study: StudyRecord, to_filter: bool = False) -> tuple[list[Heading], list[list[Cell]], list[str]]:
     studies = study.roster.studies
-    settings = [*(["study"] if studies else []), *study.varied]
+    is_spelt_out = all(study.label_of(run) == labels.describe(own) for run, own in study.roster.settings.items())
+    settings = [*(["study"] if studies else []), *study.varied] if to_filter or not is_spelt_out else []
     figures = ["Step time", "Speed-up [95%]", "Tokens/s", "Sent a step", "Peak memory"]
     headings = [
         Heading("#"),
@@ -87,7 +91,7 @@ def _table(study: StudyRecord) -> tuple[list[Heading], list[list[Cell]], list[st
         values = ({"study": studies[row.run] or None} if studies else {}) | own
         number = study.number_of(row.run)
         figure_cells = _figure_cells(row, None if baseline_is_plain else study.number_of(row.baseline))
-        setting_cells = map(_setting_cell, values.values())
+        setting_cells = [_setting_cell(values[name]) for name in settings]
         rows.append([Cell(str(number), number), Cell(row.label), *figure_cells, _parity_cell(row), *setting_cells])
         words.append(_in_words(values))
     return headings, rows, words

@@ -52,7 +52,7 @@ def write_report(study: StudyRecord, path: str | os.PathLike[str]) -> Path:
         extent=f"{phrases.counted(len(study), 'run')}, {phrases.counted(len(study.rounds), 'timing round')}",
         basis=phrases.basis(study),
         study=study,
-        overview=overview(study),
+        overview=overview(study, to_filter=True),
         headline=pictures([PANELS[name] for name in sections.HEADLINE_PANELS], study),
         sections=[title for title in chosen if panels.get(title, True)],
         panels=panels,

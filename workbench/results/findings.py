@@ -14,7 +14,7 @@ from workbench.results.run import RunRecord
 from workbench.results.statistics import Verdict
 from workbench.results.stopping import more_seconds
 from workbench.results.study import Comparison, StudyRecord
-from workbench.results.tables import bytes_per_step
+from workbench.results.volume import bytes_per_step
 
 MOST_SENTENCES = 5
 """Of one kind; the rest are counted."""
@@ -175,7 +175,11 @@ def choices(study: StudyRecord) -> list[str]:
             sentence += f". Hidden, and still {'a baseline' if len(baselines) == 1 else 'baselines'}: {names}"
         sentences.append(f"{sentence}.")
     if study.baseline:
-        sentences.append(f"The chosen baseline is {clauses.name(study, study.baseline)}.")
+        name = clauses.name(study, study.baseline)
+        if study.baseline.status == "ok":
+            sentences.append(f"The chosen baseline is {name}.")
+        else:
+            sentences.append(f"{name} was chosen as the baseline, but did not finish, so the usual ones stand.")
     return sentences
 
 

@@ -95,15 +95,15 @@ def _name_alike(settings: Mapping[RunRecord, dict[str, Any]]) -> dict[RunRecord,
     """By their settings, or by their model if they have none."""
     rows = list(settings.values())
     names = [describe(row) for row in rows]
-    if _are_long(names):
+    if are_long(names):
         rows = _without_shared_folders(rows)
         names = [describe(row) for row in rows]
-    if _are_long(names):
+    if are_long(names):
         names = _by_what_changes(rows) or names
     return {run: name or str(run.config["model"]) for run, name in zip(settings, names, strict=True)}
 
 
-def _are_long(names: Sequence[str]) -> bool:
+def are_long(names: Sequence[str]) -> bool:
     return any(len(name) > LONG_LABEL for name in names)
 
 
@@ -121,18 +121,16 @@ def _without_shared_folders(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _by_what_changes(rows: list[dict[str, Any]]) -> list[str] | None:
-    """Short names for the runs of a study of many settings. None if these would not tell the runs apart.
-
-    If each run changes one setting of the run before, that change names it. Otherwise its changes from the first do.
-    """
+    """For a cumulative or one-at-a-time study of many settings, the one change that each run makes. Else None."""
     first, *others = distinct = list({repr(row): row for row in rows}.values())  # a study may have been run twice
     if len(first) <= 2 or not others:
         return None
     from_previous = [changes(before, after) for before, after in itertools.pairwise(distinct)]
-    is_cumulative = all(len(changed) == 1 for changed in from_previous)
     from_first = [changes(first, row) for row in others]
-    texts = [describe(changed) for changed in (from_previous if is_cumulative else from_first)]
-    if not all(texts) or len(set(texts)) < len(texts):
+    is_cumulative = any(len(changed) > 1 for changed in from_first)
+    steps = from_previous if is_cumulative else from_first
+    texts = [describe(changed) for changed in steps]
+    if any(len(changed) > 1 for changed in steps) or not all(texts) or len(set(texts)) < len(texts):
         return None
     names = ["first run", *(f"up to {text}" if is_cumulative else text for text in texts)]
     name_of = dict(zip(map(repr, distinct), names, strict=True))

@@ -111,6 +111,8 @@ def statements(runs: Sequence[RunRecord]) -> tuple[list[str], list[RunRecord]]:
 
     lines = [f"# First register the {code}." for code in _registered_code(runs)]
     lines += [f"# {step}." for step in _bases_to_pin(runs)]
+    if any("routing=recorded_run" in arguments for arguments in calls):
+        lines.append("# First set recorded_run to the run whose routing was used.")
     lines.append(_preamble(_valid_base(common, own)))
     made: list[RunRecord] = []
     for forecast_arguments, rows in calls.items():

@@ -80,15 +80,26 @@ class Roster:
 
     @functools.cached_property
     def _names(self) -> dict[RunRecord, str]:
-        return labels.name_runs(self.settings)
+        """Where whole studies were added up, each run keeps the name that it had in its own, after that study's."""
+        names = labels.name_runs(self.settings)
+        runs_of = collections.defaultdict(list)
+        for run, study in self.studies.items():
+            if study:
+                runs_of[study].append(run)
+        has_several_ablations = sum(len(runs) > 1 for runs in runs_of.values()) > 1
+        if has_several_ablations or labels.are_long([names[run] for runs in runs_of.values() for run in runs]):
+            for study, runs in runs_of.items():
+                own_names = labels.name_runs(dict(zip(runs, labels.differing(runs), strict=True)))
+                names |= {run: f"{study}: {name}" for run, name in own_names.items()}
+        return names
 
     def _told_apart(self, names: dict[RunRecord, str]) -> dict[RunRecord, str]:
-        """Where two studies use one name, every name gets its study's in front. Repeats that remain are numbered."""
+        """A name that two studies use gets the study's in front. Repeats that remain are numbered."""
         studies_using = collections.defaultdict(set)
         for run, study in self.studies.items():
             studies_using[names[run]].add(study)
-        if any(len(studies) > 1 for studies in studies_using.values()):
-            names = {run: f"{self.studies[run]}: {name}" if self.studies[run] else name for run, name in names.items()}
+        clashing = [run for run, study in self.studies.items() if study and len(studies_using[names[run]]) > 1]
+        names = names | {run: f"{self.studies[run]}: {names[run]}" for run in clashing}
         return dict(zip(names, labels.number_repeats(list(names.values())), strict=True))
 
 

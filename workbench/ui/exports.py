@@ -9,6 +9,7 @@ from workbench.files import digest, write_atomically
 from workbench.results.trace import chrome_trace
 from workbench.ui.takeaway import Saved, free_path
 
+TRACE = "application/json"  # its media type
 _LONGEST_LABEL = 40  # letters, in a file's name
 
 
@@ -28,7 +29,7 @@ def trace(study: Study, run_id: str) -> Saved:
     run = study[run_id]
     path = _path_for(study, f"{_in_a_file_name(study.label_of(run))}-{run.id}.trace.json")
     write_atomically(path, chrome_trace(run).encode())
-    return Saved(path, "application/json")
+    return Saved(path, TRACE)
 
 
 def _choice(study: Study) -> str:

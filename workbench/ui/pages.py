@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from workbench.api.results import Study
 from workbench.errors import InputError, suggest
 from workbench.plots import PANELS
+from workbench.report import static
 from workbench.report.sections import HEADLINE_PANELS
 from workbench.ui import markup
 
@@ -43,8 +44,6 @@ def shows_one_run(name: str) -> bool:
 
 
 def part_html(name: str, study: Study, run_id: str) -> str:
-    from workbench.report import static  # which loads pandas
-
     match name:
         case "findings":
             return static.findings_html(study)

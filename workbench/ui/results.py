@@ -200,7 +200,8 @@ class Results(shell.Frame):
                 return
             if self._view.authored != self.study.authored:  # a cell has changed it
                 self._refresh()
-            if change.owner is self._close_up:
+            is_of_another_run = self._exported and self._exported.media_type == exports.TRACE
+            if change.owner is self._close_up and is_of_another_run:
                 self._withdraw_link()
             self._show_what_is_drawn()
             self.drawing.request()
@@ -304,7 +305,7 @@ class Results(shell.Frame):
     def _withdraw_link(self) -> None:
         """It would serve a file of what was on screen before."""
         if self._exported:
-            self._saved.value = markup.soft(f"{self._exported.path} was written before the last change.")
+            self._saved.value = markup.soft(f"{self._exported.path.name} was written before the last change.")
             self._exported = None
 
 
