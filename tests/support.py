@@ -2,6 +2,7 @@
 
 import functools
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -48,3 +49,12 @@ def sent(run, **where):
     for column, value in where.items():
         ledger = ledger[ledger[column.rstrip("_")] == value]
     return int(ledger["bytes_sent"].sum())
+
+
+def until(condition, seconds=120):
+    """Returns its first true value. The limit allows for ranks that start on a busy machine."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value

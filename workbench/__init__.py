@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from workbench._released import keep_old_names
 from workbench.api.config_files import load_config
+from workbench.api.data import summarise_data
 from workbench.api.extending import register
 from workbench.api.forecasts import best_layout, forecast
 from workbench.api.results import Run, Study, load
+from workbench.api.saved_studies import list_studies, resume, stop
 from workbench.api.training import ablate, gradients, run, score
 from workbench.config import Config
 from workbench.errors import ConfigError, InputError, RunError
@@ -17,6 +19,7 @@ from workbench.results.phrases import Sentences
 from workbench.runner.pool import shutdown
 from workbench.sweeps.dispatch import sweep_dispatch
 from workbench.sweeps.kernels import sweep_kernels
+from workbench.sweeps.result import load_sweep
 
 if TYPE_CHECKING:
     from workbench.forecasting.calibration import calibrate
@@ -37,12 +40,17 @@ __all__ = [
     "export",
     "forecast",
     "gradients",
+    "list_studies",
     "load",
     "load_config",
+    "load_sweep",
     "register",
+    "resume",
     "run",
     "score",
     "shutdown",
+    "stop",
+    "summarise_data",
     "sweep_dispatch",
     "sweep_kernels",
     "write_launch_file",

@@ -1,28 +1,33 @@
 """Being one rank of a run that someone else's mpiexec, srun or paddle.distributed.launch started.
 
-There is no notebook, so this is the one place where both sides meet. Each rank keeps its events. At the end they go
-to rank 0, which makes and saves the same record as a notebook would.
+There is no notebook, so this is the one place where both sides meet. Each event goes to rank 0, which keeps the same
+record as a notebook would.
 """
 
-import json
+import contextlib
 import os
+import signal
 import socket
 import sys
 import threading
 import time
 import traceback
+import uuid
+from pathlib import Path
 from typing import NamedTuple
 
 from workbench import machine, protocol
 from workbench.config import Config
-from workbench.errors import RunError, refuse
+from workbench.errors import RunError, StoppedError, refuse
 from workbench.files import user_path
-from workbench.results import store
+from workbench.results import listing, store
+from workbench.results.activity import Mark, Progress
 from workbench.results.run import RunRecord
-from workbench.runner.collector import Collector
-from workbench.runner.plan import make_plan
+from workbench.runner import folders, interrupts
+from workbench.runner.plan import Plan, make_plan
 from workbench.runner.prepared import PreparedRun
-from workbench.runner.record import record
+from workbench.runner.record import Recording
+from workbench.runner.saved_plan import manifest_for
 from workbench.worker import process
 
 
@@ -75,9 +80,10 @@ def settle(config: Config, launcher: Launcher) -> Config:
 
 def run(config: Config, launcher: Launcher) -> RunRecord | None:
     """Returns the run on rank 0, and None on the others."""
-    prepared = PreparedRun(make_plan(settle(config, launcher), local=False).runs[0])
+    plan = make_plan(settle(config, launcher), local=False)
+    prepared = PreparedRun(plan.runs[0])
     c = prepared.config
-    store.check_writable(user_path(c.output_dir or "runs"))
+    store.check_writable(user_path(c.output_dir or listing.ROOT))
     process.prepare(c.threads or 1)
     sys.stdout.flush()
     standard_output = os.dup(1)
@@ -85,35 +91,78 @@ def run(config: Config, launcher: Launcher) -> RunRecord | None:
 
     from workbench.worker.rank import Rank  # which loads Paddle, and so must come after the settings
 
-    events: list[protocol.Event] = []
-    rank = Rank(c.backend, c.device, events.append, threading.Event())
+    scribe: _Scribe | None = None
+    stop = threading.Event()
+
+    def emit(event: protocol.Event) -> None:
+        """Every rank has the same events, and none falls where the clock is running."""
+        from_each_rank = rank.all_gather_bytes(protocol.encode(event))
+        if scribe:
+            scribe.add([protocol.decode_event(raw) for raw in from_each_rank])
+
+    rank = Rank(c.backend, c.device, emit, stop)
     if not rank.engine or rank.engine.size != launcher.size:
         raise refuse("ranks", launcher.size, f"this MPI library did not join the ranks that {launcher.name} started")
     hosts = len(set(rank.all_gather_bytes(socket.gethostname().encode())))
-    # Rank 0 names the run, since a key depends on the host.
-    began, key = json.loads(rank.all_gather_bytes(json.dumps([time.time(), prepared.key()]).encode())[0])
-    run_id = store.name_run(key, f"{int(began * 1000) % 16**6:06x}")
-    folder = user_path(c.output_dir or f"runs/run-{key[:8]}").resolve()
-    try:
-        events.append(rank.run(prepared.training(folder / "checkpoints" / run_id)))
-    except Exception:
-        traceback.print_exc()
-        os._exit(1)  # a tidy exit would wait for the other ranks, and they for this one
-
-    collector = Collector(prepared)
-    collector.one_clock = hosts == 1
-    failure = None
-    for event in events:  # every rank has as many, and must take part to the end
-        from_each_rank = rank.all_gather_bytes(protocol.encode(event))
-        if rank.engine.rank == 0 and not failure:
-            try:
-                collector.add([protocol.decode_event(raw) for raw in from_each_rank])
-            except RunError as error:
-                failure = error
+    with contextlib.ExitStack() as stack:
+        try:
+            if c.save_steps:  # without it there is nothing to wait for: the steps are in the journal
+                stack.enter_context(interrupts.ending_gently(stop.set))
+            if rank.engine.rank == 0:
+                scribe = _Scribe(plan, prepared, hosts)
+                stack.enter_context(scribe.mark.kept(on_stop=stop.set if c.save_steps else _terminate))
+            checkpoints = rank.all_gather_bytes(os.fsencode(scribe.recording.checkpoints) if scribe else b"")[0]
+            emit(rank.run(prepared.training(Path(os.fsdecode(checkpoints)))))
+            result = scribe.end() if scribe else None
+            rank.all_gather_bytes(b"")  # a rank that ended sooner would make the launcher end rank 0
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)  # a tidy exit would wait for the other ranks, and they for this one
     os.dup2(standard_output, 1)
-    if rank.engine.rank != 0:
-        return None
-    result = record(run_id, collector, failure, order=[began, 0], folder=folder)
-    result.environment["hosts"] = hosts
-    store.write_run(folder, result)
     return result
+
+
+def _terminate() -> None:
+    """The launcher then ends the other ranks."""
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+class _Scribe:
+    """Rank 0's second job: it keeps the study's folder, as a notebook would."""
+
+    def __init__(self, plan: Plan, run: PreparedRun, hosts: int) -> None:
+        self._run = run
+        self._folder = folders.existing(plan, ablation=False) or folders.make(plan, ablation=False)
+        self._failure: RunError | None = None
+        self._hosts = hosts
+        run_id = store.name_run(run.key(), uuid.uuid4().hex[:6])
+        self._progress = Progress("training", runs=1, run_id=run_id, total=run.schedule.steps)
+        self._manifest = manifest_for(plan, [run], None, ablation=False, fresh=True)
+        self._manifest.write(self._folder)
+        listing.remember(self._folder)
+        self.mark = Mark(self._folder, self._manifest.identities, self._progress)
+        of_study = {"output_dir": str(self._folder), "rounds": 0}
+        self.recording = Recording(
+            run, run_id, self._folder, order=[time.time(), 0], of_study=of_study, on_step=self._count_step
+        )
+        self.recording.collector.one_clock = hosts == 1
+
+    def _count_step(self, step: int, loss: float) -> None:
+        self._progress.add_loss(step, loss)
+        self._progress.done = step
+
+    def add(self, events: list[protocol.Event]) -> None:
+        if not self._failure:  # after which the ranks still end together
+            try:
+                self.recording.collector.add(events)
+            except RunError as error:
+                self._failure = error
+
+    def end(self) -> RunRecord:
+        self.recording.close()
+        was_stopped = self._progress.step < self._run.schedule.steps
+        result = self.recording.end(self._failure or (StoppedError() if was_stopped else None))
+        result.environment["hosts"] = self._hosts
+        self.recording.save(result)
+        self._manifest.ended_with([result]).write(self._folder)
+        return result

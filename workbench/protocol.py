@@ -79,6 +79,7 @@ class Train:
     resume_from: str | None  # a checkpoint's folder
     saving: Saving | None
     whole_gradient: bool = False  # send the first gradient in full, in place of all fingerprints
+    first_step: int | None = None  # of the run that this job continues from a checkpoint of its own
 
 
 @dataclasses.dataclass(frozen=True)

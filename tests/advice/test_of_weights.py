@@ -151,7 +151,7 @@ def test_resuming(told, run, changes, way):
     accepted(settings | way(told(accepted, settings)))
 
 
-@follows(RESUME, "max_steps or num_train_epochs")
+@follows(RESUME, "if c.max_steps else")
 @pytest.mark.parametrize("length", [{"max_steps": 2}, {"max_steps": None, "num_train_epochs": 1e-4}])
 def test_resuming_what_is_finished(told, run, length):
     settings = TRAINED | length | {"resume_from_checkpoint": run.config["output_dir"]}

@@ -42,7 +42,7 @@ def test_run_hands_the_study_to_the_notebook_and_shows_findings(bench):
 def test_run_reuses_saved_runs_unless_asked_not_to(bench):
     again = wb.Workbench(bench.config)
     assert again.run().wait(300)[0] == bench.study[0]
-    again._fresh.value = True
+    again._bar.fresh.value = True
     assert again.run().wait(300)[0] != bench.study[0]
     assert len(again.history) == 2
 
@@ -117,16 +117,16 @@ def test_time_more_goes_on_with_the_study_on_screen(tmp_path):
     bench = wb.Workbench(small(tmp_path, rounds=None, timing_seconds=0.001, resolution=0.99), stall_seconds=[600, 601])
     with pytest.raises(wb.InputError, match="press Run first"):
         bench.time_more()
-    assert bench._more.disabled
+    assert bench._bar.more.disabled
     before = bench.run().wait(300)
-    assert before.undecided and not bench._more.disabled
+    assert before.undecided and not bench._bar.more.disabled
     bench.controls.form.update({"seed": [1]})  # which belongs to the next study
     with pytest.raises(wb.InputError, match="timing_seconds"):
         bench.time_more(-1)
-    bench._more.click()
+    bench._bar.more.click()
     after = bench.wait(300)
     assert (after.runs, after.undecided, bench.history) == (before.runs, [], [after])
-    assert bench.results.study is after and bench._more.disabled
+    assert bench.results.study is after and bench._bar.more.disabled
 
 
 def test_time_more_does_not_train_a_failed_run_again(tmp_path):

@@ -4,12 +4,12 @@ import contextlib
 import subprocess
 import sys
 import threading
-import time
 
 import psutil
 import pytest
 
 import workbench as wb
+from support import until
 from workbench.runner import pool
 from workbench.ui import DispatchSweep, KernelSweep
 from workbench.ui.background import RunBar
@@ -22,15 +22,8 @@ ENDLESS = wb.Config(model_overrides={"num_hidden_layers": 1}, pairs_per_step=2, 
 PATIENCE = 120  # seconds, for ranks to start on a busy machine
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def steps_of(bench):
-    return bench._experiment.progress.done if bench._experiment else 0
+    return bench._bar.experiment.progress.done if bench._bar.experiment else 0
 
 
 def ranks_at_work():

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from workbench.api.results import Run, Study, as_study
 from workbench.arrays import Array
 from workbench.config import Config
-from workbench.errors import InputError, refuse
+from workbench.errors import InputError, RunError, refuse
+from workbench.results import store
+from workbench.runner import detached
 from workbench.runner.collector import Collector
 from workbench.runner.experiment import Experiment
-from workbench.runner.plan import Design, Plan, join_axes, make_plan
+from workbench.runner.plan import Design, join_axes, make_plan
 from workbench.runner.prepared import PreparedRun
 
 if TYPE_CHECKING:
@@ -35,9 +37,12 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[Experiment, bool], None]]:
         yield show
 
 
-def _carry_out(plan: Plan, progress: bool, **options: bool) -> Study:
+def carry_out(experiment: Experiment, *, detach: bool = False, progress: bool) -> Study:
+    if detach:
+        return as_study(store.read_plan(detached.start(experiment)))
     with _progress_bar(progress) as show:
-        return as_study(Experiment(plan, listener=show, **options).run())
+        experiment.listener = show
+        return as_study(experiment.run())
 
 
 def _one(config: Any) -> Config:
@@ -60,20 +65,26 @@ def _warn_of_model(prepared: PreparedRun) -> None:
 
 def run(config: Config | None = None, *, progress: bool = True) -> Run:
     """Trains one configuration, and saves the run. A failure is in the result's `status` and `error`."""
-    return _carry_out(make_plan(Config() if config is None else _one(config)), progress, ablation=False)[0]
+    experiment = Experiment(make_plan(Config() if config is None else _one(config)), ablation=False)
+    study = carry_out(experiment, progress=progress)
+    if not study:
+        raise RunError("the run was stopped before its first step")
+    return study[0]
 
 
 def ablate(
     base: Config | Sequence[Config] | None = None, vary: Mapping[str, Iterable[Any]] | None = None, *,
-    design: Design = "grid", fresh: bool = False, progress: bool = True, **axes: Iterable[Any],
+    design: Design = "grid", fresh: bool = False, detach: bool = False, progress: bool = True,
+    **axes: Iterable[Any],
 ) -> Study:  # fmt: skip
     """Runs `base` with each axis's values, and compares the runs.
 
     Axes are keywords, or items of `vary` (which can take `"model_overrides.num_experts_per_tok"`).
-    Finished runs in the study's folder are not run again, unless `fresh`.
+    Finished runs in the study's folder are not run again, unless `fresh`. With `detach`, the study goes on in a process
+    of its own, and this returns at once with what its folder holds so far.
     """
     plan = make_plan(Config() if base is None else base, join_axes(vary, axes), design)
-    return _carry_out(plan, progress, fresh=fresh)
+    return carry_out(Experiment(plan, fresh=fresh), detach=detach, progress=progress)
 
 
 def score(config: Config) -> "pd.DataFrame":

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import typer
 
-from workbench.cli import check, doctor, export, forecast, inspect, lab, sweeps, train
-from workbench.cli.options import note
+from workbench.cli import check, doctor, export, forecast, inspect, lab, studies, sweeps, train
+from workbench.cli.options import report_error
 from workbench.errors import InputError, RunError
 
 app = typer.Typer(
@@ -22,8 +22,10 @@ app = typer.Typer(
 COMMANDS: list[Callable[..., None]] = [
     train.run,
     train.ablate,
+    studies.stop,
+    studies.resume,
     train.score,
-    train.report,
+    studies.report,
     check.check,
     inspect.data,
     inspect.settings,
@@ -36,6 +38,7 @@ COMMANDS: list[Callable[..., None]] = [
 ]
 for command in COMMANDS:
     app.command()(command)
+app.command("list")(studies.list_studies)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab.lab)
 
 
@@ -46,5 +49,5 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError, OSError) as error:
-        note(f"error: {error}")
+        report_error(error)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,4 +1,4 @@
-"""run, ablate, score and report."""
+"""run, ablate and score."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,7 @@ from workbench.cli.options import (
     ReportFile,
     Sets,
     Varies,
-    axes_from,
+    ablation_from,
     check_output,
     config_from,
     note,
@@ -25,8 +25,13 @@ from workbench.cli.options import (
 from workbench.config.text import read_values
 from workbench.errors import InputError
 from workbench.handoff.launch_import import is_launch_file
+from workbench.results import listing
 from workbench.results.phrases import OVERSUBSCRIBED
 from workbench.runner.plan import Design
+
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Go on in the background, after this shell too; print the folder.")
+]
 
 _STEP_COLUMNS = ["step", "loss", "grad_norm", "seconds", "tokens", "rewards/margins"]
 _STUDY_COLUMNS = [
@@ -64,25 +69,47 @@ def ablate(
     file: ConfigFile = None,
     sets: Sets = None,
     varies: Varies = None,
-    design: Annotated[Design, typer.Option(help="How the axes combine.")] = "grid",
+    design: Annotated[Design | None, typer.Option(help="How the axes combine. Default: grid.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Run again what the study's folder already holds.")] = False,
     report: ReportFile = None,
     as_json: AsJson = False,
+    detach: Detach = False,
 ) -> None:
     """Run several configurations, and compare their time, bytes and gradients."""
-    check_output("--report", report)
+    check_outputs(report, detach)
     if launcher := external.detect():
         raise InputError(f"an ablation starts its own ranks; run it without {launcher.name}, and set hosts")
-    axes = axes_from(varies)
-    study = wb.ablate(config_from(file, sets, axes), axes, design=design, fresh=fresh)
+    base, axes, design = ablation_from(file, sets, varies, design)
+    study = wb.ablate(base, axes, design=design, fresh=fresh, detach=detach)
+    conclude(study, detach, report, as_json)
+
+
+def check_outputs(report: Path | None, detach: bool) -> None:
+    if report and detach:
+        raise InputError(
+            "--detach returns before there are results. Leave --report out, and use `workbench report` later"
+        )
+    check_output("--report", report)
+
+
+def conclude(study: wb.Study, detach: bool, report: Path | None, as_json: bool) -> None:
+    """Prints the study, or the folder of one that is detached. Exits with 1 unless it is running or has finished."""
+    assert study.folder
+    if detach:
+        if as_json:
+            print_json(listing.find(study.folder).to_dict())
+        else:
+            print(study.folder)
+        note("It runs on its own now. `workbench list` shows its progress, and `workbench stop` stops it.")
+        return
     if as_json:
         print_study_json(study)
-    else:
+    elif study:
         print_study(study, _STUDY_COLUMNS, study.findings())  # the notices are among them
-    if report:
+    if report and study:
         note(f"Wrote {study.report(report)}")
     note(f"Saved in {study.folder}")
-    if any(run.status != "ok" for run in study):
+    if any(run.status != "ok" for run in study) or listing.find(study.folder).status == "stopped":
         raise typer.Exit(1)
 
 
@@ -93,14 +120,3 @@ def score(file: ConfigFile = None, sets: Sets = None, as_json: AsJson = False) -
         print_json(table.to_dict("records"))
     else:
         print(table.round(4).to_string())
-
-
-def report(
-    folder: Annotated[Path, typer.Argument(help="A study's folder.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path("report.html"),
-) -> None:
-    """Build the HTML report of a saved study."""
-    study = wb.load(folder)
-    for notice in study.notices:
-        note(notice)
-    note(f"Wrote {study.report(output)}")

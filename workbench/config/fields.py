@@ -186,8 +186,10 @@ class _Parallel(_Fields):
 
 
 class _Output(_Fields):
+    study_name: str | None = _output(None, "Name",
+        "What the study is listed as. Default: its folder's name.", common=True, whole_study=True)
     output_dir: str | None = _output(None, "Folder",
-        "Where runs and checkpoints are saved. Default: a folder under runs/, named after the settings.",
+        "Where runs and checkpoints are saved. Default: under runs/, by the study's name or its model and axes.",
         common=True, whole_study=True)
     resolution: float = _output(0.05, "Resolution",
         "The smallest difference in step time worth knowing, as a share: 0.05 is 5%.",
@@ -203,6 +205,8 @@ class _Output(_Fields):
     eval_steps: int = _output(0, "Evaluate every", "Steps between evaluations; there is always one at the end.", ge=0)
     resume_from_checkpoint: str | None = _output(None, "Resume from",
         "A checkpoint, or a folder whose newest one is taken.", mathematics=True)
+    report_to: Literal["none", "visualdl", "tensorboard"] = _output("none", "Log steps to",
+        "Also write each step and evaluation for that viewer, under logs/ in the study's folder.", whole_study=True)
 # fmt: on
 
 

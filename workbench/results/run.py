@@ -60,6 +60,11 @@ def json_safe(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def columns_of(table: str, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """In JSON's types."""
+    return json_safe({column: [row[column] for row in rows] for column in COLUMNS[table]})
+
+
 def _vector(values: list[Any]) -> NDArray[Any]:
     """A read-only array: of ints or bools if all are, of floats if all are numbers or None, else of objects."""
     kinds = set(map(type, values))
@@ -87,6 +92,7 @@ class RunRecord(pydantic.BaseModel):
     order: list[float] = []  # when its study began, and its place there
     config: dict[str, Any]  # effective values; None where unused
     given: dict[str, Any]  # what the user set
+    axes: list[str] = []  # of its study, which name it even before another run has ended
     unused: dict[str, str] = {}
     notices: list[str] = []
     mathematics: dict[str, Any]  # runs are comparable if this is equal
@@ -113,8 +119,7 @@ class RunRecord(pydantic.BaseModel):
             if isinstance(rows, bytes):
                 self._stored[name] = rows
             elif rows:
-                columns = {column: [row[column] for row in rows] for column in COLUMNS[name]}
-                self._stored[name] = json.dumps(json_safe(columns)).encode()
+                self._stored[name] = json.dumps(columns_of(name, rows)).encode()
         self._arrays.update(arrays)
         return self
 
@@ -133,6 +138,7 @@ class RunRecord(pydantic.BaseModel):
         - "departures": a row (step, *protocol.Departures) for each update
         - "ties": a row (updating step, layer, token, *experts) for each token whose routing was all but tied
         - "routing": a row (step, rank, layer, *experts) for each token
+        - "starting weights": their fingerprint, for as long as the run is unfinished
         """
         return self._arrays
 

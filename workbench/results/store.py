@@ -1,6 +1,6 @@
 """A study's folder: one file for each run and each timing round, each written whole.
 
-Since no file is shared, any number of notebooks can write to one folder. See docs/results.md.
+Since none of them is shared, any number of notebooks can write to one folder. See docs/results.md.
 """
 
 import io
@@ -16,11 +16,14 @@ import safetensors.numpy
 
 from workbench.errors import InputError, first_line
 from workbench.files import sealed_json, unsealed_json, user_path, write_atomically
+from workbench.results import activity, journal, manifest
 from workbench.results.run import RunRecord
 from workbench.results.study import Round, StudyRecord
 
 FORMAT = 1
 LARGEST_UNPACKED = 4 * 2**30  # bytes
+FORECASTS = "forecasts"
+"""The subfolder of `output_dir` in which forecasts are saved, apart from the study of the job itself."""
 _MOST_SUGGESTED = 8
 
 
@@ -91,23 +94,66 @@ def read_folder(folder: Path, keys: Iterable[str] | None = None) -> StudyRecord:
         for path in sorted(folder.glob(pattern)):
             try:
                 found.append(read(path))
+            except FileNotFoundError:  # a journal, whose run has just ended
+                continue
             except Exception as error:  # zip, zlib, JSON, pydantic and safetensors each have their own
                 notices.append(f"{path.relative_to(folder)} is damaged and was left out: {first_line(error)}")
         return found
 
+    def read_journal(path: Path) -> RunRecord | None:
+        """None while its run is still training."""
+        if path.stem in [found.progress.run_id for found in activity.running(folder)]:
+            return None
+        return journal.read(path)
+
     prefixes = [""] if keys is None else sorted({name_run(key) for key in keys})
-    runs = [run for prefix in prefixes for run in read_all(f"{prefix}*.run.zip", read_run)]
-    runs.sort(key=lambda run: run.order)
-    finished = {run.key for run in runs if run.status == "ok"}
-    runs = [run for run in runs if run.status == "ok" or run.key not in finished]  # a later attempt succeeded
+    # The journals come first, since a run's zip file is written before its journal is removed.
+    interrupted = [run for prefix in prefixes for run in read_all(f"{prefix}*{journal.SUFFIX}", read_journal) if run]
+    by_id = {run.id: run for prefix in prefixes for run in read_all(f"{prefix}*.run.zip", read_run)}
+    for run in interrupted:
+        if "steps" in run.stored_tables and (run.id not in by_id or by_id[run.id].status != "ok"):
+            by_id[run.id] = run
+    runs = _in_order(_without_superseded(by_id.values()), manifest.read(folder))
     rounds = read_all("rounds/*.json", read_round) if runs else []
     return StudyRecord(runs, rounds, folder=folder, notices=notices)
+
+
+def read_plan(folder: Path) -> StudyRecord:
+    """What the process that last ran the folder has in hand: a run for each of its configurations, and its notices."""
+    plan = manifest.read(folder)
+    if plan is None:
+        return read_folder(folder)
+    saved = read_folder(folder, plan.keys)
+    latest = {run.key: run for run in saved.runs if run.order[0] >= plan.fresh_since}
+    runs = [latest[key] for key in plan.keys if key in latest]
+    return StudyRecord(runs, saved.rounds, folder=folder, notices=[*plan.notices, *saved.notices])
+
+
+def _without_superseded(runs: Iterable[RunRecord]) -> list[RunRecord]:
+    """Oldest first, and without the unfinished attempts after which another succeeded."""
+    oldest_first = sorted(runs, key=lambda run: run.order)
+    last_success = {run.key: place for place, run in enumerate(oldest_first) if run.status == "ok"}
+    return [
+        run for place, run in enumerate(oldest_first) if run.status == "ok" or place > last_success.get(run.key, -1)
+    ]
+
+
+def _in_order(runs: list[RunRecord], plan: manifest.Manifest | None) -> list[RunRecord]:
+    """That of the plan, which a study that has grown was not trained in. With any other runs, as they were trained."""
+    keys = {run.key for run in runs}
+    if plan and len(keys) == len(runs) and keys <= set(plan.keys):
+        return sorted(runs, key=lambda run: plan.keys.index(run.key))
+    return runs
 
 
 def load(folder: str | os.PathLike[str]) -> StudyRecord:
     """Reopens the runs and timing rounds saved in a folder."""
     path = user_path(folder)
     study = read_folder(path)
+    if study.runs or activity.running(path):
+        return study
+    if (path / FORECASTS).is_dir():
+        study = read_folder(path / FORECASTS)
     if not study.runs:
         below = sorted({str(found.parent) for found in path.glob("*/*.run.zip")})
         hint = f" Studies below it: {', '.join(below[:_MOST_SUGGESTED])}." if below else ""

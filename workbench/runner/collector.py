@@ -4,6 +4,7 @@ import collections
 import math
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from workbench.arrays import Array
 from workbench.data.batches import length
 from workbench.errors import RunError
 from workbench.protocol import Event, Transfer, all_of
+from workbench.results import journal
+from workbench.results.run import columns_of
 from workbench.runner.accounting import During, Row, account, book
 from workbench.runner.jobs import run_job
 from workbench.runner.preferences import Preferences
@@ -19,11 +22,19 @@ from workbench.runner.prepared import PreparedRun
 
 STATE_CELLS = 16
 """A stored fingerprint of the weights or a moment has fewer than a gradient's, since a run has many."""
+STARTING_WEIGHTS = "starting weights"
+"""Their fingerprint, which an unfinished run keeps among its arrays so that it can go on."""
 
 
 class Collector:
-    def __init__(self, run: PreparedRun, on_step: Callable[[], None] = lambda: None) -> None:
+    """`on_event` is called once an event of all ranks is gathered, and then `on_step` with a step's number and loss."""
+
+    def __init__(
+        self, run: PreparedRun, on_event: Callable[[Event], None] = lambda _: None,
+        on_step: Callable[[int, float], None] = lambda *_: None,
+    ) -> None:  # fmt: skip
         self.run = run
+        self.on_event = on_event
         self.on_step = on_step
         self.one_clock = not run.config.hosts  # all ranks are on one machine
         self.tables: dict[str, list[Row]] = collections.defaultdict(list)
@@ -33,8 +44,10 @@ class Collector:
         self.log = ""
         self.fingerprints: dict[tuple[str, int], dict[str, Array]] = {}  # (quantity, update) -> parameter -> values
         self.scores: Array = np.empty(0)  # the result of a Score job
-        self._departures: list[list[float]] = []  # rows of (step, *Departures), each the largest of any rank
-        self._routing: dict[str, list[Array]] = collections.defaultdict(list)
+        self._growing: dict[str, list[Array]] = collections.defaultdict(list)  # rows of `journal.GROWING`
+        self._starting_weights: Array | None = None
+        self._timeline: list[Row] = []  # of the last step
+        self._is_warm = False
 
     def follow(
         self, job: protocol.Job, stop: threading.Event | None = None, may_save_first: Callable[[], bool] = lambda: False
@@ -53,6 +66,7 @@ class Collector:
                 self.implementations = first.implementations
             case protocol.Stepped():
                 self._add_step(all_of(protocol.Stepped, events))
+                return
             case protocol.Fingerprinted():
                 self._add_fingerprint(all_of(protocol.Fingerprinted, events))
             case protocol.Scored():
@@ -68,23 +82,55 @@ class Collector:
                 self.peak_memory = [own.peak_memory for own in all_of(protocol.Done, events)]
             case _:
                 raise TypeError(f"{type(first).__name__} is not an event of a run")
+        self.on_event(first)
 
-    def arrays(self) -> dict[str, Array]:
-        """What `Run.arrays` holds: the routing tables, and fingerprints as rows in the order of their names."""
-        found = {name: np.concatenate(parts) for name, parts in self._routing.items()}
-        stacked = {key: np.stack([rows[name] for name in sorted(rows)]) for key, rows in self.fingerprints.items()}
-        for update in (1, 2):
-            if ("gradient", update) in stacked:
-                found[f"gradient {update}"] = stacked["gradient", update].astype(np.float32)
-        if ("weights", 1) in stacked and ("weights", 2) in stacked:
-            found["update"] = (stacked["weights", 2] - stacked["weights", 1]).astype(np.float32)
-        if self._departures:
-            found["departures"] = np.array(self._departures)
-        for (quantity, update), rows in stacked.items():
-            if update > 1 and quantity != "gradient":
-                state = rows - stacked["weights", 1] if quantity == "weights" else rows
-                folded = state.reshape(len(state), -1, STATE_CELLS).sum(axis=1)  # which is a sketch too
-                found[f"{quantity} after {update - 1}"] = folded.astype(np.float32)
+    def take(self, *, with_latest: bool) -> journal.Entry:
+        """What was gathered since the last call, which is then forgotten.
+
+        Of some tables only the latest state counts. They are large, so they come only when asked for.
+        """
+        rows = {name: self.tables.pop(name) for name in list(self.tables)} | {"pairs": self.preferences.rows}
+        self.preferences.rows = []
+        if with_latest:
+            rows |= {"timeline": self._timeline, "extremes": self.preferences.extremes()}
+        tables = {name: columns_of(name, own) for name, own in rows.items() if own}
+        fields: dict[str, Any] = {}
+        if self.implementations:
+            fields["implementations"] = self.implementations
+            self.implementations = {}
+        if ("gradient", 1) in self.fingerprints:
+            fields["parameters"] = sorted(self.fingerprints["gradient", 1])
+        growing = {name: np.concatenate(self._growing.pop(name)) for name in list(self._growing)}
+        return journal.Entry(fields, tables, growing | self._take_fingerprints())
+
+    def continue_from(self, earlier: journal.Entry) -> None:
+        """Takes up what later steps are measured against, or compete with."""
+        self._starting_weights = earlier.arrays.get(STARTING_WEIGHTS)
+        extremes = earlier.tables.get("extremes", {})
+        self.preferences.restore(
+            [dict(zip(extremes, row, strict=True)) for row in zip(*extremes.values(), strict=True)]
+        )
+
+    def _take_fingerprints(self) -> dict[str, Array]:
+        """As `Run.arrays` holds them: rows in the order of the parameters' names."""
+        found: dict[str, Array] = {}
+        for quantity, update in list(self.fingerprints):
+            by_name = self.fingerprints.pop((quantity, update))
+            rows = np.stack([by_name[name] for name in sorted(by_name)])
+            if quantity == "gradient":
+                found[f"gradient {update}"] = rows.astype(np.float32)
+                continue
+            if update == 1:
+                found[STARTING_WEIGHTS] = self._starting_weights = rows
+                continue
+            if quantity == "weights":
+                if self._starting_weights is None:  # the run was begun by a release that did not keep them
+                    continue
+                rows = rows - self._starting_weights
+                if update == 2:
+                    found["update"] = rows.astype(np.float32)
+            folded = rows.reshape(len(rows), -1, STATE_CELLS).sum(axis=1)  # which is a sketch too
+            found[f"{quantity} after {update - 1}"] = folded.astype(np.float32)
         return found
 
     def _book(self, transfers: list[list[Transfer]], step: int, during: During) -> None:
@@ -119,10 +165,10 @@ class Collector:
 
     def _add_routing(self, rank: int, event: protocol.Stepped) -> None:
         if event.ties is not None:
-            self._routing["ties"].append(np.insert(event.ties, 0, event.update or 0, axis=1))
+            self._growing["ties"].append(np.insert(event.ties, 0, event.update or 0, axis=1))
         if event.routing is not None:
             step_and_rank = np.broadcast_to([event.step, rank], (len(event.routing), 2))
-            self._routing["routing"].append(np.hstack([step_and_rank, event.routing]).astype(np.int32))
+            self._growing["routing"].append(np.hstack([step_and_rank, event.routing]).astype(np.int32))
 
     def _add_step(self, events: list[protocol.Stepped]) -> None:
         first = events[0]
@@ -139,7 +185,7 @@ class Collector:
 
         if first.departures:
             largest = np.max([event.departures for event in events if event.departures], axis=0)
-            self._departures.append([first.step, *largest])
+            self._growing["departures"].append(np.array([[first.step, *largest]]))
 
         timing = account(first.step, [event.readings for event in events], one_clock=self.one_clock)
         balance_loss = sum(event.balance_loss for event in events)
@@ -150,7 +196,7 @@ class Collector:
             "grad_norm": first.grad_norm,
             "seconds": timing.seconds,
             "tokens": sum(map(length, examples)),
-            "warm_up": not self.tables["steps"],
+            "warm_up": not self._is_warm,
             "learning_rate": first.learning_rate,
             "balance_loss": balance_loss,
             "copies": sum(event.copies.routed for event in events),
@@ -162,8 +208,10 @@ class Collector:
         self.tables["phases"] += timing.phases
         self.tables["ledger"] += timing.ledger
         self.tables["calls"] += timing.calls
-        self.tables["timeline"] = timing.timeline  # of the last step only
-        self.on_step()
+        self._timeline = timing.timeline
+        self._is_warm = True
+        self.on_event(first)
+        self.on_step(first.step, loss)
         for name, value in (("loss", loss), ("gradient norm", first.grad_norm)):
             if not math.isfinite(value):
                 raise RunError(f"the {name} is {value} at step {first.step}; try a lower learning_rate")

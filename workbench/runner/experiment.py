@@ -1,74 +1,63 @@
 """Runs a plan: each configuration trains once, and then they are timed in rounds."""
 
-import dataclasses
+import contextlib
+import functools
 import math
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, Literal
+from pathlib import Path
 
-from workbench.config import identity
-from workbench.errors import RunError, StoppedError, refuse
-from workbench.files import digest, user_path
-from workbench.results import store
+from workbench.errors import RunError, StoppedError, first_line, refuse
+from workbench.results import listing, manifest, store
+from workbench.results.activity import STOP_POLL_SECONDS, Mark, Progress, Stage
+from workbench.results.labels import describe, flatten
+from workbench.results.manifest import Manifest
 from workbench.results.run import RunRecord
 from workbench.results.statistics import FEWEST_ROUNDS
 from workbench.results.stopping import Rule, open_pairs
 from workbench.results.study import Round, StudyRecord
-from workbench.runner import interrupts
+from workbench.runner import folders, interrupts, reuse
 from workbench.runner import pool as pools
-from workbench.runner.collector import Collector
+from workbench.runner.continuation import Continuation
 from workbench.runner.jobs import taking_turn
 from workbench.runner.plan import Plan
 from workbench.runner.prepared import PreparedRun
-from workbench.runner.record import record
+from workbench.runner.record import Recording
 from workbench.runner.rounds import EntrantError, steps_of
+from workbench.runner.saved_plan import manifest_for
 from workbench.runner.timing import Timer
-
-_HOW_LONG = ("resolution", "timing_seconds")
-"""With other values of these, a study is continued in the same folder."""
-
-Stage = Literal["preparing", "training", "timing", "finished", "stopped"]
-
-
-@dataclasses.dataclass
-class Progress:
-    stage: Stage = "preparing"
-    current: int = 0  # index into the plan's runs
-    round: int = 0
-    done: int = 0  # steps, of training and of rounds alike
-    total: int = 0  # it grows with each round that was not certain to come
-    undecided: int | None = None  # comparisons, once only those are timed
-    seconds_left: float | None = None
-    steps: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of the run in training
 
 
 class Experiment:
     """`run` blocks, and may be called from a thread; `stop` may be called from another.
 
     `listener(experiment, changed)` is called after every step, with `changed` true when `study` is new. An `ablation`
-    reuses the finished runs in its folder unless it is `fresh`, and is timed in rounds by default. With `more_seconds`,
-    nothing is trained, and what is undecided is timed for up to so much longer, whatever the plan's limits.
+    is timed in rounds by default. It goes on from what its folder holds unless it is `fresh`, as a lone run is by
+    default. With `more_seconds`, nothing is trained, and what is undecided is timed for up to so much longer, whatever
+    the plan's limits. `folder` is of the study to continue, wherever the plan's own would be.
     """
 
     def __init__(
-        self, plan: Plan, *, ablation: bool = True, fresh: bool = False, more_seconds: float | None = None,
-        listener: Callable[["Experiment", bool], None] | None = None,
+        self, plan: Plan, *, ablation: bool = True, fresh: bool | None = None, more_seconds: float | None = None,
+        folder: Path | None = None, listener: Callable[["Experiment", bool], None] | None = None,
     ) -> None:  # fmt: skip
         self.plan = plan
+        self.ablation = ablation
+        self.fresh = not ablation if fresh is None else fresh
+        self.more_seconds = more_seconds
         self.listener = listener
-        self.fresh = fresh or not ablation
-        self._more_seconds = more_seconds
         first = plan.runs[0].config
         self.rounds = first.rounds if ablation else first.rounds or 0  # None: until there are verdicts
         if self.rounds and self.rounds < FEWEST_ROUNDS:
             raise refuse("rounds", self.rounds, f"an interval needs at least {FEWEST_ROUNDS}; 0 skips them")
-        settings = digest([identity.settings(run.values() | dict.fromkeys(_HOW_LONG)) for run in plan.runs])
-        name = f"{'study' if ablation else 'run'}-{settings[:8]}"
-        self.folder = user_path(first.output_dir or f"runs/{name}").resolve()
-        self.progress = Progress()
+        self.progress = Progress(runs=len(plan.runs), rounds=self.rounds)
 
+        existing = folder or folders.existing(plan, ablation=ablation)
+        self.folder = existing or folders.free(plan, ablation=ablation)
+        self._needs_a_folder = not existing
+        self._earlier = manifest.read(self.folder)
         self._records: dict[int, RunRecord] = {}  # by index into the plan's runs
         self._rounds: list[Round] = []
         self._notices = [f"Not run, {changes}: {reason}" for changes, reason in plan.impossible]
@@ -76,7 +65,25 @@ class Experiment:
         self._stopped_twice = False
         self._began = time.time()
         self._expected_end = 0.0  # of the timing of undecided comparisons
-        self._reused_steps = 0
+        self._steps_taken = 0
+        self._first_step_at = 0.0
+
+    @functools.cached_property
+    def _runs(self) -> list[PreparedRun]:
+        template_time = self._earlier.template_time if self._earlier and not self.fresh else None
+        return [PreparedRun(resolved, template_time=template_time) for resolved in self.plan.runs]
+
+    def prepare(self) -> Path:
+        """Raises for all bad input, so that nothing is started in vain. Only then does it make the study's folder."""
+        self.progress.total = sum(self._certain_steps(run) for run in self._runs)
+        if self._needs_a_folder:
+            self.folder = folders.make(self.plan, ablation=self.ablation)
+            self._needs_a_folder = False
+        store.check_writable(self.folder)
+        return self.folder
+
+    def _certain_steps(self, run: PreparedRun) -> int:
+        return run.schedule.steps + Rule(self.rounds).whole_rounds * (1 + len(steps_of(run, 1)))
 
     @property
     def study(self) -> StudyRecord:
@@ -90,128 +97,153 @@ class Experiment:
         self._stop.set()
 
     def run(self) -> StudyRecord:
-        runs = [PreparedRun(resolved) for resolved in self.plan.runs]  # all bad input is found before anything runs
-        store.check_writable(self.folder)
-        certain_rounds = Rule(self.rounds).whole_rounds
-        self.progress.total = sum(run.schedule.steps + certain_rounds * (1 + len(steps_of(run, 1))) for run in runs)
-        try:
-            with taking_turn(self._stop):
-                self._carry_out_until_interrupted(runs)
-        except StoppedError:  # while another study had the ranks
-            self._report("stopped", changed=False)
+        folder = self.prepare()
+        listing.remember(folder)
+        self._manifest = manifest_for(self.plan, self._runs, self._earlier, ablation=self.ablation, fresh=self.fresh)
+        self._manifest.write(folder)
+        self._mark = Mark(folder, self._manifest.identities, self.progress)
+        with (
+            interrupts.ending_gently(self.stop),
+            interrupts.stopping(self.stop, f"what was finished is saved in {folder}"),
+            self._mark.kept(on_stop=self.stop),
+        ):
+            try:
+                self._wait_and_carry_out()
+            except Exception as error:
+                with contextlib.suppress(OSError):  # which may be the error
+                    self._manifest.failed(first_line(error)).write(folder)
+                raise
         return self.study
 
-    def _carry_out_until_interrupted(self, runs: list[PreparedRun]) -> None:
+    def _wait_and_carry_out(self) -> None:
+        self._report("waiting", changed=False)
         try:
-            with interrupts.stopping(self.stop, f"what was finished is saved in {self.folder}"):
-                self._carry_out(runs)
+            while not self.fresh and self._mark.has_forerunner():  # whose runs need not be trained twice
+                if self._stop.wait(STOP_POLL_SECONDS):
+                    raise StoppedError
+            with taking_turn(self._stop):
+                self.progress.stage = "preparing"
+                self._carry_out()
+        except StoppedError:  # while it was waiting
+            self._report("stopped", changed=False)
+
+    def _carry_out(self) -> None:
+        found = reuse.Found() if self.fresh else self._reuse()
+        try:
+            self._began = time.time()
+            for index in range(len(self._runs)):
+                if index not in self._records and self.more_seconds is None:
+                    self._train(index, found.continuations.get(index))
+            self._time()
+        except StoppedError:
+            pools.shutdown()
+            self._records = found.unfinished | self._records
+            self._note(self._manifest)
+            self._report("stopped")
         except KeyboardInterrupt:
             pools.shutdown()
             raise
-
-    def _carry_out(self, runs: list[PreparedRun]) -> None:
-        try:
-            if not self.fresh:
-                self._reuse(runs)
-            self._began = time.time()
-            for index, run in enumerate(runs):
-                if index not in self._records and self._more_seconds is None:
-                    self._train(index, run)
-            self._time(runs)
+        else:
+            self._note(self._manifest.ended_with(self.study.runs))
             self.progress.done = self.progress.total
             self._report("finished")
-        except StoppedError:
-            pools.shutdown()
-            self._report("stopped")
+
+    def _note(self, ended: Manifest) -> None:
+        ended.model_copy(update={"notices": self._notices}).write(self.folder)
 
     def _report(self, stage: Stage, *, changed: bool = True) -> None:
         progress = self.progress
         progress.stage = stage
-        if (steps_taken := progress.done - self._reused_steps) > 1:
-            for_certain_steps = (time.time() - self._began) / steps_taken * (progress.total - progress.done)
-            progress.seconds_left = max(for_certain_steps, self._expected_end - time.time())
+        if changed:
+            progress.revision += 1
         if self.listener:
             self.listener(self, changed)
 
-    def _reuse(self, runs: list[PreparedRun]) -> None:
-        """Continues an interrupted ablation: what its folder already holds is not run again."""
-        keys = [run.key() for run in runs]
-        saved = store.read_folder(self.folder, keys)
-        finished = {}
-        unfinished = {}
-        for found in saved.runs:
-            if found.failed_in == "timing" and found.key in keys:  # its training need not be repeated
-                found = found.model_copy(update={"status": "ok", "error": None, "failed_in": None})
-                store.write_run(self.folder, found)
-            if found.status == "ok":
-                finished[found.key] = found
-            else:
-                unfinished[found.key] = found
-        for index, key in enumerate(keys):
-            if key in finished:
-                self._records[index] = self._with_limits(finished[key], runs[index])
-            elif key in unfinished and self._more_seconds is not None:
-                self._records[index] = unfinished[key]
-        ids = {found.id for found in self._records.values()}
-        self._rounds = [entry for entry in saved.rounds if ids & entry.timings.keys()]
-        self._notices += saved.notices
-        if self._records and self._more_seconds is None:
-            self._notices.append(
-                f"{len(self._records)} finished run(s) were taken from {self.folder.name}, not run again."
-            )
-        self.progress.done = self._reused_steps = sum(runs[index].schedule.steps for index in self._records)
+    @functools.cached_property
+    def _axes(self) -> list[str]:
+        """Those that make a difference after the rules."""
+        effective = manifest.axes_of([resolved.values() for resolved in self.plan.runs])
+        return [name for name in self._manifest.axes if name in effective]
 
-    def _with_limits(self, found: RunRecord, run: PreparedRun) -> RunRecord:
-        """A stored run, with the resolution and the timing limit that its study has now."""
-        stored = {name: found.given[name] for name in _HOW_LONG if name in found.given}
-        asked = {name: value for name, value in run.resolved.given.given().items() if name in _HOW_LONG}
-        if self.rounds == 0 or stored == asked:
-            return found
-        config = found.config | {name: getattr(run.config, name) for name in _HOW_LONG}
-        given = {name: value for name, value in found.given.items() if name not in _HOW_LONG} | asked
-        found = found.model_copy(update={"config": config, "given": given})
-        store.write_run(self.folder, found)
+    def _of_the_study(self) -> dict[str, object]:
+        """The settings that each run is stored with, whatever its own Config says."""
+        return {"output_dir": str(self.folder), "study_name": self._manifest.name, "rounds": self.rounds}
+
+    def _reuse(self) -> reuse.Found:
+        found = reuse.find(self.folder, self._runs, self._of_the_study(), since=self._manifest.fresh_since)
+        self._rounds = found.rounds
+        self._notices += found.notices
+        self._records = dict(found.finished)
+        if self.more_seconds is not None:
+            self._records |= found.unfinished
+        else:
+            self._notices += found.account(self.folder)
+        self.progress.done = sum(self._runs[index].schedule.steps for index in self._records)
+        if self._records:
+            self._report("preparing")
         return found
 
     def _count_step(self, stage: Stage) -> None:
-        self.progress.done += 1
+        progress = self.progress
+        progress.done += 1
+        if self._steps_taken:
+            pace = (time.time() - self._first_step_at) / self._steps_taken
+            progress.seconds_left = max(pace * (progress.total - progress.done), self._expected_end - time.time())
+        else:  # its time is mostly that of starting the ranks
+            self._first_step_at = time.time()
+        self._steps_taken += 1
         self._report(stage, changed=False)
 
-    def _train(self, index: int, run: PreparedRun) -> None:
+    def _train(self, index: int, earlier: Continuation | None) -> None:
         if self._stop.is_set():
             raise StoppedError
-        run_id = store.name_run(run.key(), uuid.uuid4().hex[:6])
-        collector = Collector(run, on_step=lambda: self._count_step("training"))
-        steps = collector.tables["steps"]
-        self.progress.current = index
-        self.progress.steps = steps
-        self._report("training", changed=False)
+        run = self._runs[index]
+        progress = self.progress
+        run_id = earlier.run.id if earlier else store.name_run(run.key(), uuid.uuid4().hex[:6])
+        values = flatten(run.resolved.values())
+        progress.begin_run(index, describe({name: values.get(name) for name in self._axes}), run_id)
+        self._mark.write()  # so that nobody takes its journal for that of a dead process
+        if earlier:
+            progress.done += earlier.step
+
+        def on_step(step: int, loss: float) -> None:
+            progress.add_loss(step, loss)
+            self._count_step("training")
 
         def may_save_first() -> bool:
-            return bool(run.config.save_steps and steps) and not self._stopped_twice
+            return bool(run.config.save_steps and progress.step) and not self._stopped_twice
 
+        recording = Recording(
+            run, run_id, self.folder, order=earlier.run.order if earlier else [self._began, index],
+            of_study=self._of_the_study(), axes=self._axes, label=progress.label, earlier=earlier, on_step=on_step,
+        )  # fmt: skip
         ending: RunError | StoppedError | None = None
         try:
-            collector.follow(run.training(self.folder / "checkpoints" / run_id), self._stop, may_save_first)
-            if steps[-1]["step"] < run.schedule.steps:  # the ranks saved a checkpoint, and ended by themselves
+            self._report("training", changed=False)
+            recording.collector.follow(recording.job, self._stop, may_save_first)
+            if 0 < progress.step < run.schedule.steps:  # the ranks saved a checkpoint, and ended by themselves
                 ending = StoppedError()
         except (RunError, StoppedError) as error:
             ending = error
+        finally:
+            recording.close()
+
         stopped = isinstance(ending, StoppedError)
-        if steps or not stopped:
-            order = [self._began, index]
-            result = record(run_id, collector, ending, order=order, folder=self.folder, rounds=self.rounds)
-            self._records[index] = result  # in hand even if the disk is full
-            store.write_run(self.folder, result)
+        if stopped and not progress.step:
+            recording.discard()
+        else:
+            self._records[index] = recording.end(ending)  # in hand even if the disk is full
+            recording.save(self._records[index])
             self._report("training")
         if stopped:
             raise StoppedError
 
-    def _time(self, runs: list[PreparedRun]) -> None:
+    def _time(self) -> None:
+        runs = self._runs
         rule = Rule(self.rounds, self.plan.runs[0].config.timing_seconds)
-        if self._more_seconds is not None:
-            rule = Rule(None, self.study.timing_seconds + self._more_seconds)
-        keys = [run.key() for run in runs]
+        if self.more_seconds is not None:
+            rule = Rule(None, self.study.timing_seconds + self.more_seconds)
+        keys = self._manifest.keys
 
         def on_round(steps: int) -> None:
             study = self.study

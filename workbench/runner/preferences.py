@@ -59,7 +59,14 @@ class Preferences:
         """The pairs with the worst and best margins, with each token's text and reward."""
         return [self._token_by_token(row) for rows in self._extremes.values() for row in rows]
 
+    def restore(self, extremes: list[Row]) -> None:
+        """Takes back what `extremes` gave for the run's earlier steps."""
+        for row in extremes:
+            self._extremes.setdefault(row["split"], []).append(row)
+
     def _token_by_token(self, row: Row) -> Row:
+        if "example" not in row:  # it was restored
+            return row
         shown = {name: row[name] for name in ("split", "step", "origin", "rewards/margins")}
         shown["prompt"] = self.pairs[row["example"]].prompt_text[-2000:]
         for number, (side, rewards) in enumerate(zip(("chosen", "rejected"), row["rewards"], strict=True)):

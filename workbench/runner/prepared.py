@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +39,20 @@ def _hash(*arrays: Array) -> str:
 
 
 class PreparedRun:
-    """Raises an InputError for whatever can be found wrong without starting a process."""
+    """Raises an InputError for whatever can be found wrong without starting a process.
 
-    def __init__(self, resolved: Resolved, *, each_pair_once: bool = False) -> None:
+    `template_time` is what a chat template is told, unless a checkpoint says.
+    """
+
+    def __init__(
+        self, resolved: Resolved, *, each_pair_once: bool = False, template_time: datetime | None = None
+    ) -> None:
         self.resolved = resolved
         self.config = c = resolved.config
         self.checkpoint = Checkpoint.find(c.resume_from_checkpoint) if c.resume_from_checkpoint else None
         saved = self.checkpoint.manifest if self.checkpoint else None
         self.source = find_model(c.model, saved.commits if saved else None)
-        template_time = saved.template_time if saved else None
+        template_time = saved.template_time if saved else template_time
         self.tokenizer = load_tokenizer(self.source.tokenizer_folder, c.chat_template, template_time)
         self._review = Review(self.tokenizer, c.max_seq_len, c.max_prompt_len or 1)
         steps = plan_steps(c, self.tokenizer, each_pair_once=each_pair_once, review=self._review)

@@ -1,22 +1,133 @@
-"""Makes the records that are stored from what a collector has gathered."""
+"""Writes a run's record as it trains. Nothing of a step stays in memory once it is in the journal."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from workbench import protocol
 from workbench.errors import RunError, StoppedError
+from workbench.results import journal, store
 from workbench.results.environment import environment
 from workbench.results.run import RunRecord, Status
-from workbench.runner.collector import Collector
+from workbench.runner.boards import Board
+from workbench.runner.collector import STARTING_WEIGHTS, Collector
+from workbench.runner.continuation import Continuation
+from workbench.runner.folders import as_file_name
+from workbench.runner.prepared import PreparedRun
 from workbench.weights import hub
 
 
-def _losses_of_tokens(data: dict[str, Any], steps: list[dict[str, Any]]) -> Iterator[str]:
+class Recording:
+    """Of a new run, or of the `earlier` one continued. The other keywords come from the run's study."""
+
+    def __init__(
+        self, run: PreparedRun, run_id: str, folder: Path, *, order: Sequence[float], of_study: dict[str, Any],
+        axes: Sequence[str] = (), label: str = "",
+        earlier: Continuation | None = None, on_step: Callable[[int, float], None] = lambda *_: None,
+    ) -> None:  # fmt: skip
+        self.collector = Collector(run, self._write, on_step)
+        self.checkpoints = folder / "checkpoints" / run_id
+        self.job = run.training(self.checkpoints)
+        self._folder = folder
+        self._path = folder / f"{run_id}{journal.SUFFIX}"
+        self._earlier = earlier
+        self._board: Board | None = None
+
+        first = journal.Entry()
+        if earlier:
+            if self._path.exists():  # it was killed, and the new journal is about to replace its only record
+                store.write_run(folder, earlier.run)
+            first = earlier.kept()
+            self.collector.continue_from(first)
+            checkpoint = str(earlier.checkpoint.folder)
+            self.job = dataclasses.replace(self.job, resume_from=checkpoint, first_step=earlier.first_step)
+        first.fields = _before_training(run, run_id, order, of_study).model_dump(mode="json") | first.fields
+        first.fields["axes"] = list(axes)
+        journal.begin(self._path, first)
+        if run.config.report_to != "none":
+            self._board = Board(run.config.report_to, folder / "logs" / as_file_name(f"{run_id} {label}"))
+            self._board.add(first.tables)
+
+    def _write(self, event: protocol.Event) -> None:
+        at_checkpoint = isinstance(event, protocol.Checkpointed)
+        entry = self.collector.take(with_latest=at_checkpoint)
+        journal.append(self._path, entry, durably=at_checkpoint)
+        if self._board:
+            self._board.add(entry.tables)
+
+    def end(self, ending: RunError | StoppedError | None) -> RunRecord:
+        """`ending` is what cut the training short, if anything did."""
+        failure = ending if isinstance(ending, RunError) else None
+        status: Status = "failed" if failure else "stopped" if ending else "ok"
+        last = self.collector.take(with_latest=True)
+        last.fields |= {
+            "status": status,
+            "error": str(failure) if failure else None,
+            "failed_in": "training" if failure else None,
+            "peak_memory": self.collector.peak_memory,
+            "log": (self._earlier.run.log if self._earlier else "") + self.collector.log,
+        }
+        run = journal.read(self._path, last)
+        if status == "ok":
+            run.arrays.pop(STARTING_WEIGHTS, None)
+        return run.model_copy(update={"notices": [*run.notices, *_dropped_copies(run)]})
+
+    def save(self, run: RunRecord) -> None:
+        store.write_run(self._folder, run)
+        self.discard()
+
+    def discard(self) -> None:
+        """Removes the journal: the run is saved, or this attempt took no step."""
+        self._path.unlink()
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+            self._board = None
+
+
+def record(run_id: str, collector: Collector) -> RunRecord:
+    """Of a finished run that has no folder."""
+    fields = _before_training(collector.run, run_id, (), {"rounds": 0}).model_dump(mode="json")
+    fields |= {"status": "ok", "peak_memory": collector.peak_memory}
+    return journal.assemble([journal.Entry(fields), collector.take(with_latest=True)])
+
+
+def _before_training(run: PreparedRun, run_id: str, order: Sequence[float], of_study: dict[str, Any]) -> RunRecord:
+    """It counts as stopped, which it is if nothing more is heard of it."""
+    resolved = run.resolved
+    data = run.data_summary()
+    of_model = [*_commits_used(run.source.commits), *run.model_notices]
+    unread = _unread_without_rounds(resolved.given.given(), of_study["rounds"])
+    return RunRecord(
+        id=run_id,
+        key=run.key(),
+        status="stopped",
+        basis="emulated" if run.config.link or run.config.intra_node_link else "measured",
+        order=list(order),
+        config=resolved.values() | of_study,
+        given=resolved.given.given(),
+        unused=resolved.unused,
+        notices=[*resolved.notices, *of_model, *run.notices(), *_cut_tokens(data), *unread],
+        mathematics=run.mathematics(),
+        registered=resolved.code,
+        architecture=dataclasses.asdict(resolved.architecture),
+        commits=run.source.commits,
+        data=data,
+        environment=environment(),
+    )
+
+
+def _cut_tokens(data: dict[str, Any]) -> Iterator[str]:
     if data["cut_pairs"]:
         yield f"{data['cut_pairs']} of {data['used']} pairs lost {data['cut_tokens']} tokens to max_seq_len."
-    if dropped := sum(step["dropped"] for step in steps):
-        copies = sum(step["copies"] for step in steps)
+
+
+def _dropped_copies(run: RunRecord) -> Iterator[str]:
+    steps = run.columns("steps")
+    if dropped := sum(steps["dropped"]):
+        copies = sum(steps["copies"])
         yield f"{dropped} of {copies} token copies ({dropped / copies:.1%}) were dropped on their way to experts."
 
 
@@ -32,42 +143,3 @@ def _unread_without_rounds(given: dict[str, Any], rounds: int | None) -> Iterato
     for name in ("resolution", "timing_seconds"):
         if rounds == 0 and name in given:
             yield f"{name} had no effect, since the run had no timing rounds."
-
-
-def record(
-    run_id: str, collector: Collector, ending: RunError | StoppedError | None = None,
-    *, order: Sequence[float] = (), folder: Path | None = None, rounds: int | None = 0,
-) -> RunRecord:  # fmt: skip
-    """`ending` is what cut the training short, if anything did. The keywords are of the run's study."""
-    run = collector.run
-    resolved = run.resolved
-    data = run.data_summary()
-    failure = ending if isinstance(ending, RunError) else None
-    status: Status = "failed" if failure else "stopped" if ending else "ok"
-    tables = collector.tables | {"pairs": collector.preferences.rows, "extremes": collector.preferences.extremes()}
-    of_model = [*_commits_used(run.source.commits), *run.model_notices]
-    of_tokens = _losses_of_tokens(data, collector.tables["steps"])
-    unread = _unread_without_rounds(resolved.given.given(), rounds)
-    return RunRecord(
-        id=run_id,
-        key=run.key(),
-        status=status,
-        error=str(failure) if failure else None,
-        failed_in="training" if failure else None,
-        basis="emulated" if run.config.link or run.config.intra_node_link else "measured",
-        order=list(order),
-        config=resolved.values() | {"output_dir": str(folder) if folder else None, "rounds": rounds},
-        given=resolved.given.given(),
-        unused=resolved.unused,
-        notices=[*resolved.notices, *of_model, *run.notices(), *of_tokens, *unread],
-        mathematics=run.mathematics(),
-        implementations=collector.implementations,
-        registered=resolved.code,
-        architecture=dataclasses.asdict(resolved.architecture),
-        commits=run.source.commits,
-        data=data,
-        environment=environment(),
-        peak_memory=collector.peak_memory,
-        parameters=sorted(collector.fingerprints.get(("gradient", 1), ())),
-        log=collector.log,
-    ).with_contents(tables, collector.arrays())

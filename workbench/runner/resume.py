@@ -47,7 +47,7 @@ def resume(checkpoint: Checkpoint, c: Config, origin: dict[str, str], steps: Ste
         if checkpoint.setting(name) != now[name]:
             raise refused(f"was trained with {name}={checkpoint.setting(name)!r}; set that again")
     if saved.pairs_seen >= len(schedule.order):
-        raise refused(f"is at step {saved.step} already; raise max_steps or num_train_epochs")
+        raise refused(f"is at step {saved.step} already; raise {'max_steps' if c.max_steps else 'num_train_epochs'}")
     schedule = schedule.after(saved.step, saved.pairs_seen)
     if c.max_steps:
         schedule = dataclasses.replace(schedule, order=schedule.order[: c.max_steps * c.pairs_per_step])

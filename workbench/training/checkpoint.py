@@ -83,7 +83,9 @@ def _finish(saving: Saving, c: Config, schedule: Schedule, draft: Path, step: in
     ).model_dump(mode="json")
     (draft / checkpoints.MANIFEST).write_bytes(sealed_json(values))
     _sync(draft / checkpoints.MANIFEST)
-    draft.rename(draft.with_name(f"step-{step}"))
+    final = draft.with_name(f"step-{step}")
+    shutil.rmtree(final, ignore_errors=True)  # a continued run passed it over, as damaged or ahead of its record
+    draft.rename(final)
     _sync(draft.parent)
 
 

@@ -143,9 +143,15 @@ def train(job: protocol.Train, task: Task) -> None:
         done = checkpoint.restore(Path(job.resume_from), loop.trainer)
         task.emit(protocol.Checkpointed(done, task.comm.drain()))
     buckets = loop.trainer.optimizer.buckets
-    fingerprints = Fingerprints(
-        job, task, range(done + 1, last + 1), lambda quantity: fingerprint.parts_of(buckets, quantity)
-    )
+    whole_run = range(job.first_step or done + 1, last + 1)
+    fingerprints = Fingerprints(job, task, whole_run, lambda quantity: fingerprint.parts_of(buckets, quantity))
+
+    def evaluate_if_due(number: int) -> None:
+        if len(loop.schedule.held_out) and _is_due(number, c.eval_steps, last):
+            loop.evaluate(number)
+
+    if job.first_step:
+        evaluate_if_due(done)  # which comes after its step's checkpoint
     for number in range(done + 1, last + 1):
         if not math.isfinite(loop.step(number, learning_rate(c, number, last), fingerprints)):
             return  # the norm is the same on all ranks, and the notebook names the step
@@ -157,8 +163,7 @@ def train(job: protocol.Train, task: Task) -> None:
                 task.emit(protocol.Checkpointed(number, task.comm.drain()))
             if stopping and number < last:
                 return
-        if len(loop.schedule.held_out) and _is_due(number, c.eval_steps, last):
-            loop.evaluate(number)
+        evaluate_if_due(number)
     if c.profile_operators:
         loop.time_operators()
 

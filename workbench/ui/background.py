@@ -7,7 +7,7 @@ import contextlib
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from typing import Any
 
@@ -15,12 +15,18 @@ import ipywidgets as widgets
 
 from workbench.errors import StoppedError
 from workbench.results.phrases import duration
+from workbench.runner import interrupts
 from workbench.runner import pool as pools
 from workbench.ui.markup import error_html, soft
-from workbench.ui.shell import button, row, styled
+from workbench.ui.shell import button, row, set_class, styled
 
 Work = Callable[[threading.Event], str | None]
 """Blocks until it is done, or until soon after the event is set. It may return some text to end on."""
+
+_INTERRUPT_BUTTON = (
+    '<button class="bench-copy" data-commandlinker-command="notebook:interrupt-kernel" '
+    'title="Interrupts the cell that is waiting, which stops the work">Stop</button>'
+)
 
 
 class Later:
@@ -91,7 +97,10 @@ class RunBar(widgets.VBox):
         self.stop_button = button("Stop", "Ends the ranks, and keeps what is finished", self.stop)
         self.status = styled(widgets.HTML(), "status")
         self.error = widgets.HTML()
-        super().__init__([row(self.run_button, self.stop_button, *extras), self.status, self.error])
+        self._interrupt_button = styled(widgets.HTML(_INTERRUPT_BUTTON), "hidden")
+        super().__init__(
+            [row(self.run_button, self.stop_button, self._interrupt_button, *extras), self.status, self.error]
+        )
         styled(self, "stack", "card")
         self._enable_buttons(running=False)
 
@@ -124,15 +133,28 @@ class RunBar(widgets.VBox):
         super().close()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Blocks until the work ends, and raises what it raised. An interrupt stops it."""
+        """Blocks until the work ends, and raises what it raised. An interrupt, SIGTERM or SIGHUP stops it."""
         try:
-            if not self._done.wait(timeout):
-                raise TimeoutError(f"still running after {timeout:g} s")
+            with interrupts.ending_gently(self.stop), self._stopping_by_interrupt():
+                if not self._done.wait(timeout):
+                    raise TimeoutError(f"still running after {timeout:g} s")
         except KeyboardInterrupt:
             self.stop()
             raise
         if self.failure:
             raise self.failure
+
+    @contextlib.contextmanager
+    def _stopping_by_interrupt(self) -> Iterator[None]:
+        """A kernel takes no click while it runs a cell. So meanwhile Stop is a button that has JupyterLab interrupt it."""
+        holds_the_kernel = threading.current_thread() is threading.main_thread()
+        set_class(self.stop_button, "hidden", holds_the_kernel)
+        set_class(self._interrupt_button, "hidden", not holds_the_kernel)
+        try:
+            yield
+        finally:
+            set_class(self.stop_button, "hidden", False)
+            set_class(self._interrupt_button, "hidden", True)
 
     def _enable_buttons(self, *, running: bool) -> None:
         self.run_button.disabled = running
