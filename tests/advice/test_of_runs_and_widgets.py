@@ -15,7 +15,7 @@ def test_a_run_that_diverges(told):
     assert wb.run(SMALL.replace(learning_rate=1e-3)).status == "ok"
 
 
-@follows("ui/bench.py", "press Run first")
+@follows("ui/study_bar.py", "press Run first")
 def test_timing_more(told):
     bench = wb.Workbench(SMALL.replace(rounds=0))
     told(bench.time_more)

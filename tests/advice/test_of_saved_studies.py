@@ -50,15 +50,6 @@ def test_continuing_from_another_working_folder(told, monkeypatch):
     assert wb.resume(study.folder).runs == study.runs
 
 
-@follows("ui/study_bar.py", "press Run first")
-def test_timing_more_before_any_run(told):
-    bench = wb.Workbench(BASE)
-    told(bench.time_more)
-    study = bench.run().wait(300)
-    assert bench.time_more(0.001).wait(300).runs == study.runs
-    bench.close()
-
-
 @follows("cli/studies.py", "write it as RUN=NAME")
 @follows("cli/studies.py", "the study has no run")
 def test_naming_runs_in_a_report_from_the_shell(told, workbench):
