@@ -69,7 +69,7 @@ def test_what_is_left_out_is_shown_everywhere_with_its_line(tmp_path):
     screens = {
         "command": CliRunner().invoke(cli.app, ["data", "pairs.jsonl"]).output,
         "notices": " ".join(run.notices),
-        "view": wb.ui.DataView(config)._summary_html(),
+        "view": wb.ui.DataView(config)._read().html,
         "report": wb.Study([run]).report().read_text(),
     }
     for name, text in screens.items():

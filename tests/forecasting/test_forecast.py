@@ -204,8 +204,8 @@ def test_the_widget_follows_its_controls():
     widget.set(model="Llama-3-8B", ranks=8, routing=2)
     assert "does not fit" in text() and widget.study[0].config["ranks"] == 8
     widget.set(ranks=32)
-    for button in widget.children[4].children[::2]:
-        button.click()
+    for name in ("search", "scaling"):
+        widget._buttons[name].click()
         assert 'role="alert"' not in text()
     assert widget.study[0].forecast["fits"]
     widget.set(tensor_parallel_degree=8, ranks=4)
@@ -219,6 +219,22 @@ def test_the_command():
     assert first["basis"] == "modelled" and first["forecast"]["fits"] is False and second["speedup"]["ratio"] > 1
     result = CliRunner().invoke(app, [*arguments, "--set", "lora=true", "--best", "8", "--lengths", "64,32,32"])
     assert "layouts tried on 8 × a100" in result.stdout
+
+
+def test_a_forecast_stays_out_of_the_jobs_study(workbench, tmp_path):
+    (tmp_path / "cluster.yaml").write_text("output_dir: checkpoints")
+    assert "is not saved in checkpoints" in workbench("forecast", "cluster.yaml")[1]
+    assert not (tmp_path / "checkpoints").exists()
+    workbench("forecast", "cluster.yaml", "--set", "output_dir=kept")
+    assert wb.load("kept")[0].basis == "modelled"
+
+
+def test_a_layout_prints_the_call_that_gives_its_time():
+    layout = wb.best_layout(DENSE.replace(lora=True), 8, hardware="a100", lengths=(2048, 1024, 1024))
+    printed = {}
+    exec(repr(layout).removeprefix(layout.reason), printed)
+    assert seconds(printed["study"][0]) == seconds(layout.study[0]) != seconds(wb.forecast(layout.config)[0])
+    assert seconds(wb.forecast(layout.config, **layout.scenario)[0]) == seconds(layout.study[0])
 
 
 def test_paddle_stays_out():

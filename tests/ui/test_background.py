@@ -16,7 +16,7 @@ def result(text):
     return types.SimpleNamespace(table=pd.DataFrame({"name": [text]}), figure=lambda: Figure((1, 1)))
 
 
-def test_a_tool_shows_its_result_and_keeps_it_through_an_error():
+def test_a_tool_shows_its_result_and_never_as_that_of_a_later_run():
     answers = [result("<i>")]
 
     def work(stop):
@@ -25,12 +25,13 @@ def test_a_tool_shows_its_result_and_keeps_it_through_an_error():
         return answers.pop()
 
     tool = Tool("Title", "Question?", [], work)
-    first = tool.run().wait(30)
+    tool.run().wait(30)
     assert "<img" in tool._output.value and "&lt;i&gt;" in tool._output.value
+    assert tool._output.value in tool._snapshot.html
     with pytest.raises(InputError):
         tool.run().wait(30)
     assert "sizes=&lt;0&gt;: too small" in tool._bar.error.value
-    assert tool.result is first and "<img" in tool._output.value
+    assert (tool.result, tool._output.value, tool._snapshot.html) == (None, "", "")
     assert not tool._bar.run_button.disabled
 
 

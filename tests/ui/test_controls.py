@@ -221,7 +221,7 @@ print(len(bench.study), {"paddle", "pandas", "matplotlib", "scipy"} & sys.module
 
 def test_the_data_view_takes_a_model_too_large_to_train_here():
     view = DataView(wb.Config(model="tiny-dense", model_overrides={"hidden_size": 2**18}))
-    assert view.config.model_overrides and "Pairs" in view._summary_html()
+    assert view.config.model_overrides and view._drawing.wait(30) and "Pairs" in view._summary.value
 
 
 def test_another_trainers_file_opens_with_what_it_loses(tmp_path):

@@ -96,9 +96,9 @@ def test_a_sweep_on_screen_offers_a_new_dispatcher_and_keeps_its_ticks():
 def test_a_forecast_on_screen_offers_a_new_dispatcher_if_it_declares_its_traffic():
     listeners = list(registry.listeners)
     widget = Forecast(MOE.replace(dispatch="alltoallv_dedup"))
-    menu = widget._controls["dispatch"]
     wb.register("dispatcher", never_run, name="silent")
     wb.register("dispatcher", never_run, name="declared", traffic=sends(2))
+    menu = widget._controls["dispatch"]
     assert "declared" in menu.options and "silent" not in menu.options
     assert widget.config.dispatch == "alltoallv_dedup"
 
@@ -111,7 +111,7 @@ def test_a_forecast_on_screen_offers_a_new_dispatcher_if_it_declares_its_traffic
 
     wb.register("dispatcher", never_run, name="free", traffic=sends_nothing)
     widget._search()
-    assert menu.value == "free"
+    assert widget._controls["dispatch"].value == "free"
     widget.close()
     assert registry.listeners == listeners
 

@@ -1,13 +1,11 @@
 """What a widget leaves in a saved notebook, and whose keys are typed in it, in a real JupyterLab."""
 
-import time
-
-import nbformat
 import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
 from lab import jupyter_lab, open_notebook, press
+from taken import saved_with
 
 pytestmark = pytest.mark.browser
 
@@ -23,15 +21,6 @@ shown = ipywidgets.HTML()
 inner = shell.Frame(shell.button("Ask", "", lambda: threading.Timer(0.2, answer).start()), ipywidgets.IntSlider(3))
 frame = shell.Frame(inner, shown)
 frame"""
-
-
-def saved_with(text, page, path):
-    deadline = time.monotonic() + 30
-    while text not in path.read_text():
-        assert time.monotonic() < deadline
-        page.keyboard.press("Control+s")
-        page.wait_for_timeout(500)
-    return nbformat.read(path, as_version=4)
 
 
 def test_a_late_result_outlives_the_kernel_and_keys_stay_in_the_widget(browser, tmp_path):

@@ -14,6 +14,7 @@ from workbench.forecasting.record import config_of, modelled
 from workbench.forecasting.routing import RoutingLike
 from workbench.forecasting.scenario import Scenario, arguments_of
 from workbench.forecasting.search import search
+from workbench.forecasting.source import forecast_source
 from workbench.results import store
 from workbench.results.run import RunRecord
 from workbench.runner.plan import Design, join_axes, make_plan
@@ -26,12 +27,15 @@ class Layout:
     config: Config
     reason: str
     study: Study
+    # The hardware, lengths and routing that it is best for, as `forecast` and the plots take them.
+    scenario: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"hardware": "h100"})
 
     def __repr__(self) -> str:
-        return f"{self.config!r}\n{self.reason}"
+        return f"{self.reason}\n\n{forecast_source(self.config, **self.scenario)}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{escape(self.reason)}</p><p><code>{escape(repr(self.config))}</code></p>"
+        source = escape(forecast_source(self.config, **self.scenario))
+        return f'<p>{escape(self.reason)}</p><pre class="bench-code">{source}</pre>'
 
 
 def _as_study(runs: list[RunRecord], notices: Iterable[str] = ()) -> Study:
@@ -103,4 +107,5 @@ def best_layout(
     if not isinstance(base, Config):
         raise refuse("base", base, "expected a Config")
     choice = search(base.replace(ranks=devices), scenario)
-    return Layout(choice.config, choice.reason, _as_study(choice.runs))
+    arguments = {"hardware": hardware, "lengths": lengths, "routing": routing}
+    return Layout(choice.config, choice.reason, _as_study(choice.runs), arguments)

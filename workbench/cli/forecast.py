@@ -8,6 +8,7 @@ import typer
 import workbench as wb
 from workbench.cli import options
 from workbench.cli.options import AsJson, ConfigFile, ReportFile, Sets, Varies, note, print_json
+from workbench.config.text import parse_assignments
 from workbench.errors import InputError
 from workbench.results.run import last_recording
 
@@ -60,6 +61,9 @@ def forecast(
     axes = options.axes_from(varies)
     profiles = hardware or ["h100"]
     config = options.config_from(file, sets, axes if best is None else {"ranks": [best]})
+    if config.output_dir and "output_dir" not in parse_assignments(sets or []):
+        note(f"The file's output_dir is the job's own, so the forecast is not saved in {config.output_dir}.")
+        config = config.replace(output_dir=None)
     scenario = {"lengths": None if lengths is None else _lengths(lengths), "routing": _routing(routing)}
     layout = None
     if best is None:
@@ -74,7 +78,7 @@ def forecast(
         choice = {"config": layout.config.given(), "reason": layout.reason} if layout else {}
         options.print_study_json(study, **choice)
     else:
-        options.print_study(study, _COLUMNS, [layout.reason, repr(layout.config)] if layout else study.findings())
+        options.print_study(study, _COLUMNS, [repr(layout)] if layout else study.findings())
     if report:
         note(f"Wrote {study.report(report)}")
 

@@ -22,7 +22,7 @@ def config_of(run: RunRecord) -> Config:
     return Config(**given | dict.fromkeys(run.unused))
 
 
-def _summary(scenario: Scenario, resolved: Resolved, steps: list[Step]) -> dict[str, Any]:
+def summary_of(scenario: Scenario, resolved: Resolved, steps: list[Step]) -> dict[str, Any]:
     """`Run.forecast`. Memory is that of the fullest step's fullest rank, and the rest are means over the steps."""
     model = resolved.architecture
     worst = fullest(steps)
@@ -55,7 +55,7 @@ def modelled(scenario: Scenario, resolved: Resolved) -> RunRecord:
     values = resolved.values()
     lengths = digest([step.walk.pairs.lengths.tolist() for step in steps])
     mathematics = identity.mathematics(values) | {"data": lengths}
-    summary = _summary(scenario, resolved, steps)
+    summary = summary_of(scenario, resolved, steps)
     key = digest([identity.settings(values), mathematics, summary])
     hardware = {"hardware": scenario.hardware.name}
     return RunRecord(

@@ -34,6 +34,7 @@ def _figures(scenario: Scenario, base: Config, ranks: int, **changes: Any) -> It
     yield {
         "ranks": ranks,
         "dispatch": steps[0].c.dispatch,
+        "expert_parallel_degree": steps[0].c.expert_parallel_degree,
         "seconds": seconds / len(steps),
         "tokens_per_second": sum(step.walk.pairs.lengths.sum() for step in steps) / seconds,
         "fits": all(step.fits for step in steps),
@@ -47,11 +48,11 @@ def _dispatchers(base: Config) -> list[str | None]:
 
 
 def scaling_rows(base: Config, scenario: Scenario, ranks: Iterable[int] | None = None) -> list[dict[str, Any]]:
-    """Weak scaling of each dispatcher: by default up to 1,024 ranks, or base's own if that is more."""
+    """Weak scaling of each dispatcher: by default at base's own ranks, and at doublings up to those or 1,024."""
     least = base.tensor_parallel_degree * base.pipeline_parallel_degree
     if ranks is None:
         doublings = int(math.log2(max(1024, base.ranks) / least))
-        ranks = [least * 2**n for n in range(doublings + 1)]
+        ranks = sorted({base.ranks, *(least * 2**n for n in range(doublings + 1))})
     cases = itertools.product(map(int, ranks), _dispatchers(base))
     return [row for count, name in cases for row in _figures(scenario, base, count, dispatch=name)]
 

@@ -1,5 +1,6 @@
 """The model of a forecast: a published shape, a lone config.json, or any model that can be run."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from workbench.catalog.architecture import Architecture
 from workbench.catalog.families import PRESETS, SHAPES
 from workbench.config import Config
 from workbench.errors import refuse, suggest
-from workbench.files import user_path
+from workbench.files import data_dir, digest, user_path, write_atomically
 from workbench.weights.describe import read_shape
 from workbench.weights.source import find_model, read_model_json
 
@@ -25,6 +26,17 @@ def describe(model: str) -> tuple[dict[str, Any], Path | None]:
         raise refuse("model", model, f"is not a built-in shape, a config.json, a folder or a hub name. {hint}")
     source = find_model(model)
     return source.config, source.tokenizer_folder
+
+
+def store_config_json(text: str) -> Path:
+    """Saves the text of a config.json in the user's data folder, so that a Config can name it as its model."""
+    try:
+        shape = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise refuse("model", f"{text[:20]}…", f"is not valid JSON: {error}") from None
+    path = data_dir("given") / f"config-{digest(shape)}.json"
+    write_atomically(path, text.encode())
+    return path
 
 
 def architecture_of(c: Config) -> Architecture:

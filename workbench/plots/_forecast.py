@@ -141,6 +141,9 @@ def draw_scaling_curve(data: pd.DataFrame, study: StudyRecord | None = None) -> 
 
     title = "Does a rank keep its speed as {model} spreads over more {hardware}?".format(**data.attrs)
     notes = [f"Modelled, with {data.attrs['pairs']:g} pair(s) a step for each rank."]
+    degrees = data["expert_parallel_degree"].dropna()
+    if len(degrees):
+        notes.append(f"The experts are spread over as many of the ranks as they can be, up to {degrees.max():.0f}.")
     if not data["fits"].all():
         notes.append("Hollow points do not fit in memory.")
     return sheet.titled(title, *notes, phrases.UNCHECKED)

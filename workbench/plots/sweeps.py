@@ -98,7 +98,7 @@ def kernels(table: pd.DataFrame, about: dict[str, Any]) -> Figure:
     plots = [  # the values, where their marks end, the axis's label, and the format of a value
         (table["speedup"], table["speedup_high"].fillna(table["speedup"]), "times as fast as the twin", "{:.1f}×"),
         (shares, shares, "% of the machine's limit", "{:.0f}%"),
-        (saved, saved, "MB less than the twin at the peak", "{:.0f}"),
+        (saved, saved, "MB less than the twin at the peak", "{:z.1f}"),
     ]
     colours = np.where(table["bound"] == "memory", palette.BLUE, palette.ORANGE)
     legend = {

@@ -28,6 +28,9 @@ from workbench.runner.plan import MOST_RUNS
 from workbench.sweeps.result import Row, Sweep, count, counts, gather, listed
 from workbench.sweeps.routing import drawn_routing, recording_in, replayed_routing
 
+USUAL: dict[str, Any] = {"top_k": [1, 2, 4, 8], "tokens": 512, "hidden": 256, "experts": 24, "expert_width": 128}
+"""The layer, unless it is given or a recording has its own."""
+
 
 class _Point(NamedTuple):
     """One combination of the axes, at which all the dispatchers are timed."""
@@ -73,9 +76,8 @@ def sweep_dispatch(
         defaults = run.architecture
         described = f"replayed from {run.config['model']}, run {run.id}"
     else:
-        total = count("experts", 24 if experts is None else experts)
-        usual_top_k = [k for k in (1, 2, 4, 8) if k <= total]
-        defaults = {"hidden": 256, "experts": total, "expert_width": 128, "top_k": usual_top_k}
+        total = count("experts", USUAL["experts"] if experts is None else experts)
+        defaults = USUAL | {"experts": total, "top_k": [k for k in USUAL["top_k"] if k <= total]}
         described = f"skewed ({exponent:g})" if exponent else "uniform"
     width = count("expert_width", defaults["expert_width"] if expert_width is None else expert_width)
     shared = _Shared(defaults["experts"], width, described, backward, capacity_factor)
@@ -84,7 +86,7 @@ def sweep_dispatch(
         "ranks": counts("ranks", ranks, least=2),
         "link": list(dict.fromkeys(Config(link=value).link for value in listed("link", link))),
         "hidden": counts("hidden", defaults["hidden"] if hidden is None else hidden),
-        "tokens": [None] if run and tokens is None else counts("tokens", 512 if tokens is None else tokens),
+        "tokens": [None] if run and tokens is None else counts("tokens", USUAL["tokens"] if tokens is None else tokens),
         "top_k": counts("top_k", defaults["top_k"] if top_k is None else top_k),
     }
     points = [_Point(*values) for values in itertools.product(*axes.values())]

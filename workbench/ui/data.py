@@ -2,64 +2,129 @@
 
 import collections
 import math
+from collections.abc import Mapping
 from html import escape
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 import numpy as np
 
+from workbench.api.data import SUMMARY_READS, summarise_data
 from workbench.arrays import Array
 from workbench.config import Config
-from workbench.data.read import read_pairs
-from workbench.data.summary import Summary, summarise
-from workbench.data.tokens import load_tokenizer
+from workbench.data.cuts import Cut
+from workbench.data.summary import Summary
 from workbench.errors import InputError
+from workbench.results import python_text
+from workbench.rules import resolve
 from workbench.ui import background, markup, shell
 from workbench.ui.fields import field_for
-from workbench.ui.form import Form
-from workbench.weights.source import find_model
+from workbench.ui.form import Form, setting_of
+from workbench.ui.takeaway import Shown, Takeaways
 
-_SETTINGS = ("data", "columns", "model", "chat_template", "max_seq_len", "max_prompt_len")
+if TYPE_CHECKING:
+    import pandas as pd
+
+_CHIPS = [name for name in SUMMARY_READS if Config.choices(name)]
 _MOST_BINS = 30
 _MOST_ORIGINS = 5  # of the pairs skipped for one reason
 _LONGEST_TEXT = 600  # characters
+_OPEN_CUTS = 3  # pairs; more are behind a click
+_MOST_CUTS = 100
+
+
+class _OneOfEach(Form):
+    """A click on a second chip replaces the first, since the view has no axes."""
+
+    def update(self, changes: Mapping[str, list[Any]]) -> None:
+        def is_second_chip(name: str, held: list[Any]) -> bool:
+            return name in _CHIPS and len(held) == 2 and held[:1] == self.values.get(name)
+
+        super().update({name: held[1:] if is_second_chip(name, held) else held for name, held in changes.items()})
 
 
 class DataView(shell.Frame):
-    """The summary of `workbench data`, under the settings that decide it."""
+    """`wb.summarise_data`, under the settings that decide it. Train on `config` to train on what it shows."""
 
     def __init__(self, config: Config | None = None) -> None:
-        self._form = Form(config)
+        self._form = _OneOfEach(config)
+        self._given = config or Config()
+        self._fields = [field_for(self._form, name) for name in SUMMARY_READS]
+        self._takeaways = Takeaways("data")
         self._summary = widgets.HTML()
         self._drawing = background.Later(self._draw, idle=True)
-        super().__init__(*(field_for(self._form, name) for name in _SETTINGS), self._summary)
-        self._form.listeners.append(self._drawing.request)
-        self._drawing.request()
+        super().__init__(*self._fields, self._takeaways, self._summary)
+        self._form.listeners.append(self._settings_edited)
+        self._settings_edited()
 
     @property
     def config(self) -> Config:
-        return self._form.draft(local=False).base
+        """The Config that it was given, with what its controls hold now."""
+        shown = {name: held for name, held in self._form.values.items() if setting_of(name) in SUMMARY_READS}
+        for name, held in shown.items():
+            if len(held) > 1:
+                raise InputError("This view shows one configuration; keep one value of each setting.", field=name)
+        return self._given.replace(**dict.fromkeys(SUMMARY_READS) | {name: value for name, (value,) in shown.items()})
+
+    def _settings_edited(self) -> None:
+        self._summary.value = markup.soft("Reading… While ranks are at work this waits for a pause.")
+        self._offer(None)
+        self._drawing.request()
 
     def _draw(self) -> None:
-        self._summary.value = markup.soft("Reading…")
-        self._summary.value = markup.attempt(self._summary_html)
+        values = self._form.values
+        shown = None
+        refusal = {}  # by the setting that it blames
+        try:
+            shown = self._read()
+            html = shown.html
+        except Exception as error:  # in a thread it would go unseen
+            html = markup.error_html(error)
+            if isinstance(error, InputError) and error.field:
+                refusal[setting_of(error.field)] = str(error)
+        if values is self._form.values:  # else another drawing is due
+            self._summary.value = html
+            self._offer(shown)
+            for field in self._fields:
+                field.mark(idle_because=None, is_wrong=field.name in refusal, error=refusal.get(field.name, ""))
 
-    def _summary_html(self) -> str:
-        runs = self._form.draft(local=False).plan.runs
-        if len(runs) > 1:
-            raise InputError("This view shows one configuration; keep one value of each setting.")
-        return summary_html(runs[0].config)
+    def _read(self) -> Shown:
+        config = self.config
+        # What a run would refuse of these settings is refused here. The others are not this view's to judge.
+        resolve(Config(**{name: value for name, value in config.given().items() if name in SUMMARY_READS}))
+        summary = summarise_data(config)
+        return Shown(python=lambda: _python(config), html=_html(config, summary), table=lambda: _cuts_table(summary))
+
+    def _offer(self, shown: Shown | None) -> None:
+        self._takeaways.offer(shown)
+        self._leave_in_notebook(shown.html if shown else "")
+
+
+def _python(config: Config) -> str:
+    statements = f"config = {python_text.config_call(config.given())}\nsummary = summarise_data(config)\nsummary\n"
+    return f"{python_text.IMPORT}from workbench.api.data import summarise_data\n\n{statements}"
+
+
+def _cuts_table(summary: Summary) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(summary.cuts, columns=Cut._fields)
 
 
 def summary_html(config: Config) -> str:
-    """Counts, lengths, remarks and the first pairs of a Config's data. The Config is one after the rules."""
-    tokenizer = load_tokenizer(find_model(config.model).tokenizer_folder, config.chat_template)
-    dataset = read_pairs(config.data, config.columns)
-    summary = summarise(dataset, tokenizer, config.max_seq_len, config.max_prompt_len or 0)
+    """Counts, lengths, remarks, cuts and the first pairs of a Config's data."""
+    return _html(config, summarise_data(config))
+
+
+def _html(config: Config, summary: Summary) -> str:
+    limits = f"max_seq_len={summary.max_seq_len} and max_prompt_len={summary.max_prompt_len}"
     return (
         f'<div class="bench-tiles">{_count_tiles(summary)}</div>'
         + f'<div class="bench-tiles">{_length_tiles(summary)}</div>'
+        + markup.soft(f"Counted in {config.data}, with the tokens of {config.model}, under {limits}.")
         + markup.notes(_remarks(summary))
-        + f"<h4>The first pairs of {escape(config.data)}; all figures are counted</h4>"
+        + _cuts_html(summary.cuts)
+        + "<h4>The first pairs</h4>"
         + "".join(_pair_html(pair) for pair in summary.preview)
     )
 
@@ -121,4 +186,29 @@ def _pair_html(pair: dict[str, str]) -> str:
         if len(text) > _LONGEST_TEXT:
             text = f"{text[:_LONGEST_TEXT]}…"
         rows += f'<span class="bench-soft">{part}</span><span>{escape(text)}</span>'
+    return f'<div class="bench-pair">{rows}</div>'
+
+
+def _cuts_html(cuts: list[Cut]) -> str:
+    """The pairs that lose the most come first."""
+    by_origin = collections.defaultdict(list)
+    for cut in cuts:
+        by_origin[cut.origin].append(cut)
+    worst_first = sorted(by_origin.values(), key=lambda of_pair: -sum(cut.lost for cut in of_pair))
+    if not worst_first:
+        return ""
+    pairs = [_cut_pair_html(of_pair) for of_pair in worst_first[:_MOST_CUTS]]
+    html = "<h4>Where pairs are cut, the largest loss first</h4>" + "".join(pairs[:_OPEN_CUTS])
+    if more := pairs[_OPEN_CUTS:]:
+        of_all = f", of {len(worst_first):,} in all" if len(worst_first) > _MOST_CUTS else ""
+        html += f"<details><summary>{len(more)} more{of_all}</summary>{''.join(more)}</details>"
+    return f'<div class="bench-cuts">{html}</div>'
+
+
+def _cut_pair_html(cuts: list[Cut]) -> str:
+    rows = f'<span class="bench-soft">origin</span><span>{escape(cuts[0].origin)}</span>'
+    for cut in cuts:
+        where = f"<b>Loses tokens {cut.start + 1:,} to {cut.start + cut.lost:,} of {cut.tokens:,}:</b>"
+        text = f"{escape(cut.text_before)}<del>{escape(cut.text_lost)}</del>{escape(cut.text_after)}"
+        rows += f'<span class="bench-soft">{cut.part}</span><span class="bench-quote">{where} {text}</span>'
     return f'<div class="bench-pair">{rows}</div>'

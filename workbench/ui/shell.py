@@ -26,6 +26,13 @@ def set_class(widget: Any, name: str, on: bool) -> None:
         widget.remove_class(f"bench-{name}")
 
 
+def set_idle(control: Any, because: str | None) -> None:
+    """Disables a control that would have no effect, with the reason as its tooltip. None enables it again."""
+    own_tooltip = vars(control).setdefault("_own_tooltip", control.tooltip)
+    control.disabled = bool(because)
+    control.tooltip = f"Does not apply: {because}." if because else own_tooltip
+
+
 def row(*children: Any) -> Any:
     return styled(widgets.HBox(children), "row")
 
@@ -46,7 +53,8 @@ def button(text: str, tooltip: str, action: Callable[[], object], *classes: str)
 
 
 @functools.cache
-def _style() -> str:
+def style() -> str:
+    """All the sheets, as CSS."""
     sheets = sorted(resources.files("workbench.ui").joinpath("styles").iterdir(), key=lambda sheet: sheet.name)
     return "".join(sheet.read_text("utf-8") for sheet in sheets)
 
@@ -64,10 +72,10 @@ class Frame(widgets.VBox):
     """The outside of a widget that can stand alone in a cell. It brings the style sheet, and keeps keys to itself."""
 
     def __init__(self, *children: Any) -> None:
-        self._snapshot = Snapshot(_style())
+        self._snapshot = Snapshot(style())
         # A widget's HTML runs no <script>, but it does run a handler.
-        style = f'<style onload="{_KEEP_KEYS}">{_style()}{self._snapshot.hiding_rule}</style>'
-        super().__init__([styled(widgets.HTML(style), "hidden"), *children])
+        sheet = f'<style onload="{_KEEP_KEYS}">{style()}{self._snapshot.hiding_rule}</style>'
+        super().__init__([styled(widgets.HTML(sheet), "hidden"), *children])
         self.add_class("bench")
         self._registry_listener: Callable[[], None] | None = None
 
