@@ -14,7 +14,7 @@ from workbench.results import listing
 pytestmark = pytest.mark.browser
 
 CELL = """import workbench as wb
-base = wb.Config(study_name="<b>Long</b> one", pairs_per_step=2, rounds=0, save_steps=10**5,
+base = wb.Config(study_name="<b>Long</b> one", pairs_per_step=2, rounds=0,
                  model_overrides={"num_hidden_layers": 1})
 bench = wb.Workbench(base, max_steps=[2, 10**5])
 bench"""

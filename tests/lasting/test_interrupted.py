@@ -18,6 +18,7 @@ import pytest
 import workbench as wb
 from support import until
 from workbench.results import activity, journal
+from workbench.runner import experiment as experiments
 from workbench.runner.experiment import Experiment
 from workbench.runner.launch import mpiexec
 from workbench.runner.plan import make_plan
@@ -113,6 +114,16 @@ def test_a_run_that_is_killed_in_its_last_evaluation_takes_no_step_again(monkeyp
     assert interrupted(config, None, None) == []
     (run,) = wb.load("study")
     assert (run.status, run.table("evaluation")["step"].tolist(), len(run.table("timeline")) > 0) == ("ok", [3], True)
+
+
+@pytest.mark.parametrize(("save_steps", "seconds", "goes_on"), [(None, 0, True), (None, 1e9, False), (0, 0, False)])
+def test_stop_saves_a_long_run_unasked_until_it_has_finished(save_steps, seconds, goes_on, monkeypatch):
+    monkeypatch.setattr(experiments, "WORTH_SAVING_SECONDS", seconds)
+    config = BASE.replace(save_steps=save_steps, max_steps=30)
+    stopped_at = interrupted(config, 2, "stop")[-1]
+    assert interrupted(config, None, None)[0] == (stopped_at + 1 if goes_on else 1)
+    assert wb.load("study")[0].steps["step"].tolist() == list(range(1, 31))
+    assert not list(Path("study").glob("checkpoints/*"))
 
 
 def test_a_journal_that_is_cut_anywhere_gives_the_steps_before_the_cut():

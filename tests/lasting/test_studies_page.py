@@ -76,7 +76,7 @@ def test_a_detached_run_gives_the_widget_its_study_and_goes_on_when_the_widget_i
     bench = closing(wb.Workbench(BASE, tensor_parallel_degree=[1, 3]))
     study = bench.run(detach=True).wait(300)
     assert [run.status for run in study] == ["ok"] and "Not run" in study.notices[0]
-    assert "Finished" in bench._bar.status.value and bench._bar.experiment is None
+    assert "Finished" in bench._bar.status.value and (study.folder / "detached.log").exists()
 
     bench.controls.form.update({"max_steps": [10**5]})
     bench.run(detach=True)

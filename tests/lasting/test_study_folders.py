@@ -141,7 +141,7 @@ def shell(*arguments):
 
 @pytest.mark.slow
 def test_a_detached_study_outlives_its_shell_and_others_list_stop_and_continue_it():
-    Path("config.json").write_text(json.dumps(BASE.replace(save_steps=10**4).given()))
+    Path("config.json").write_text(json.dumps(BASE.given()))
     folder = Path(shell("ablate", "config.json", "--vary", "max_steps=2,100000", "--detach").strip())
     (row,) = json.loads(shell("list", "--json"))
     assert (row["status"], row["folder"], row["axes"]) == ("running", str(folder), {"max_steps": [2, 100000]})

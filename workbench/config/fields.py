@@ -201,7 +201,8 @@ class _Output(_Fields):
         "A fixed number: 0, or at least 5. Default: an ablation is timed until each comparison has a verdict.",
         ge=0, le=1000, whole_study=True)
     save_steps: int = _output(0, "Save every",
-        "Write a checkpoint after every this many steps, at the end and on Stop; 0 never does.", ge=0)
+        "Write a checkpoint after every this many steps, at the end and on Stop; 0 never does. Default: only on Stop, "
+        "to continue a study.", ge=0)
     eval_steps: int = _output(0, "Evaluate every", "Steps between evaluations; there is always one at the end.", ge=0)
     resume_from_checkpoint: str | None = _output(None, "Resume from",
         "A checkpoint, or a folder whose newest one is taken.", mathematics=True)

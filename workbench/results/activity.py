@@ -46,6 +46,7 @@ class Progress:
     done: int = 0  # steps, of training and of rounds alike
     total: int = 0  # it grows with each round that was not certain to come
     seconds_left: float | None = None
+    is_stopping: bool = False
     revision: int = 0  # goes up whenever the folder holds new results
 
     @property

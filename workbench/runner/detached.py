@@ -64,6 +64,8 @@ def main() -> None:
     order = _ORDER.validate_json(sys.stdin.buffer.read())
     registry.install(order.user_code)
     plan = plan_from(order.configs, order.impossible)
-    Experiment(
+    experiment = Experiment(
         plan, ablation=order.ablation, fresh=order.fresh, more_seconds=order.more_seconds, folder=order.folder
-    ).run()
+    )
+    experiment.worth_saving_seconds = 0.0  # no kernel is kept waiting for the ranks
+    experiment.run()

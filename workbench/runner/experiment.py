@@ -29,6 +29,9 @@ from workbench.runner.rounds import EntrantError, steps_of
 from workbench.runner.saved_plan import manifest_for
 from workbench.runner.timing import Timer
 
+WORTH_SAVING_SECONDS = 10.0
+"""Without `save_steps`, Stop still waits for a checkpoint of an ablation's run that has trained for so long."""
+
 
 class Experiment:
     """`run` blocks, and may be called from a thread; `stop` may be called from another.
@@ -48,6 +51,7 @@ class Experiment:
         self.fresh = not ablation if fresh is None else fresh
         self.more_seconds = more_seconds
         self.listener = listener
+        self.worth_saving_seconds = WORTH_SAVING_SECONDS if ablation else math.inf
         first = plan.runs[0].config
         self.rounds = first.rounds if ablation else first.rounds or 0  # None: until there are verdicts
         if self.rounds and self.rounds < FEWEST_ROUNDS:
@@ -92,7 +96,8 @@ class Experiment:
         return StudyRecord(runs, list(self._rounds), folder=self.folder, notices=list(self._notices))
 
     def stop(self) -> None:
-        """With `save_steps`, the current step ends and is saved first, unless this is called again."""
+        """If the run is worth saving, its step ends and is saved first, unless this is called again."""
+        self.progress.is_stopping = True
         self._stopped_twice = self._stop.is_set()
         self._stop.set()
 
@@ -206,12 +211,19 @@ class Experiment:
         if earlier:
             progress.done += earlier.step
 
+        first_step_at = math.inf
+
         def on_step(step: int, loss: float) -> None:
+            nonlocal first_step_at
+            first_step_at = min(first_step_at, time.monotonic())
             progress.add_loss(step, loss)
             self._count_step("training")
 
         def may_save_first() -> bool:
-            return bool(run.config.save_steps and progress.step) and not self._stopped_twice
+            if self._stopped_twice or not progress.step:
+                return False
+            is_worth_it = time.monotonic() - first_step_at >= self.worth_saving_seconds
+            return bool(run.config.save_steps) or (run.may_save_unasked and is_worth_it)
 
         recording = Recording(
             run, run_id, self.folder, order=earlier.run.order if earlier else [self._began, index],

@@ -76,15 +76,20 @@ class PreparedRun:
         self._setup = protocol.Setup.of(self.resolved, [str(path) for path in self.source.weight_files()])
 
     def training(self, checkpoints: Path | None = None, *, whole_gradient: bool = False) -> protocol.Train:
-        """`checkpoints` is the folder for those that `save_steps` asks for."""
+        """`checkpoints` is the folder for those that `save_steps` asks for, and for one that a Stop does."""
         saving = None
-        if checkpoints and self.config.save_steps:
+        if checkpoints:
             time = self.tokenizer.now.isoformat()
             saving = protocol.Saving(
                 str(checkpoints), self.origin, self.source.config, self.tokenizer.template, time, self.source.commits
             )
         resume_from = str(self.checkpoint.folder) if self.checkpoint else None
         return protocol.Train(self._setup, self._flat, self._cached_reference(), resume_from, saving, whole_gradient)
+
+    @property
+    def may_save_unasked(self) -> bool:
+        """Whether it can write a checkpoint, and was not told never to."""
+        return self.config.trainer == "native" and "save_steps" not in self.resolved.given.model_fields_set
 
     def resident(self, slot: int) -> protocol.Build:
         return protocol.Build(self._setup, self._flat, self._cached_reference(), slot)

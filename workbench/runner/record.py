@@ -1,6 +1,7 @@
 """Writes a run's record as it trains. Nothing of a step stays in memory once it is in the journal."""
 
 import dataclasses
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,8 @@ class Recording:
 
     def save(self, run: RunRecord) -> None:
         store.write_run(self._folder, run)
+        if run.status == "ok" and not run.config["save_steps"]:
+            shutil.rmtree(self.checkpoints, ignore_errors=True)  # they were only for going on after a Stop
         self.discard()
 
     def discard(self) -> None:

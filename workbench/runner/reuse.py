@@ -33,8 +33,8 @@ class Found:
         for index, run in self.unfinished.items():
             if run.status == "stopped" and index not in self.continuations:
                 yield (
-                    f"A run that was stopped at step {run.columns('steps')['step'][-1]} began again, since only "
-                    "a run with save_steps has a checkpoint to go on from."
+                    f"A run that was stopped at step {run.columns('steps')['step'][-1]} had no checkpoint, and began "
+                    "again."
                 )
 
 

@@ -158,7 +158,7 @@ def train(job: protocol.Train, task: Task) -> None:
         fingerprints.after_update(number)
         if job.saving:
             stopping = bool(task.comm.all_reduce_max(task.stop.is_set()))  # ranks hear of it at different times
-            if stopping or _is_due(number, c.save_steps, last):
+            if stopping or (c.save_steps and _is_due(number, c.save_steps, last)):
                 checkpoint.save(job.saving, loop.trainer, loop.schedule, number)
                 task.emit(protocol.Checkpointed(number, task.comm.drain()))
             if stopping and number < last:

@@ -87,7 +87,7 @@ class RunBar(widgets.VBox):
     def __init__(self, work: Work, extras: Sequence[Any] = (), on_stop: Callable[[], object] = lambda: None) -> None:
         self._work = work
         self._on_stop = on_stop
-        self._starting = threading.Lock()
+        self._changing = threading.RLock()  # between running and not
         self._stop = threading.Event()  # of the latest work
         self._done = threading.Event()
         self._done.set()
@@ -110,7 +110,7 @@ class RunBar(widgets.VBox):
 
     def run(self, work: Work | None = None) -> None:
         """Starts the bar's own work, or this one. Does nothing while the last is still going."""
-        with self._starting:
+        with self._changing:
             if self.running:
                 return
             self._stop = threading.Event()
@@ -122,9 +122,10 @@ class RunBar(widgets.VBox):
         threading.Thread(target=self._serve, args=[work or self._work], daemon=True).start()
 
     def stop(self) -> None:
-        if self.running:
-            self._stop.set()  # the button stays live: a second press does not wait for a checkpoint
-            self._on_stop()
+        with self._changing:
+            if self.running:
+                self._stop.set()  # the button stays live: a second press does not wait for a checkpoint
+                self._on_stop()
 
     def close(self) -> None:
         """Presses Stop, but not for a second time, which would give up the checkpoint that is being written."""
@@ -163,15 +164,17 @@ class RunBar(widgets.VBox):
     def _serve(self, work: Work) -> None:
         began = time.monotonic()
         outcome = None
+        status = ""
         try:
             with contextlib.suppress(StoppedError):
                 outcome = work(self._stop)
             ending = "Stopped after" if self._stop.is_set() else "Finished in"
-            self.status.value = f"<b>{ending} {duration(time.monotonic() - began)}.</b> {escape(outcome or '')}"
+            status = f"<b>{ending} {duration(time.monotonic() - began)}.</b> {escape(outcome or '')}"
         except Exception as error:
             self.failure = error
-            self.status.value = ""
             self.error.value = error_html(error)
         finally:
-            self._enable_buttons(running=False)
-            self._done.set()
+            with self._changing:
+                self.status.value = status
+                self._enable_buttons(running=False)
+                self._done.set()

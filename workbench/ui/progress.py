@@ -17,7 +17,10 @@ def progress_html(progress: Progress) -> str:
     label = ""  # in a round, the runs take turns faster than it could be read
     loss = ""
     left = "Starting the ranks…" if progress.seconds_left is None else f"about {duration(progress.seconds_left)} left"
-    if progress.stage == "waiting":
+    if progress.is_stopping:
+        doing = "Stopping"
+        left = "A checkpoint may be written first. A second Stop does not wait for it."
+    elif progress.stage == "waiting":
         doing = "Waiting"
         left = "for a study that began earlier"
     elif progress.round:

@@ -33,7 +33,7 @@ class StudyBar(background.RunBar):
 
     def __init__(self, plan: Callable[[], Plan], results: Results, draw: Callable[[], None], *extras: object) -> None:
         self.history: list[Study] = []
-        self.experiment: Experiment | None = None  # the latest that ran in this kernel
+        self.experiment: Experiment | None = None  # while it is running in this kernel
         self._plan = plan
         self._results = results
         self._draw = draw
@@ -80,8 +80,9 @@ class StudyBar(background.RunBar):
     def _stop_study(self) -> None:
         if self._followed and not self._is_closed:
             activity.press_stop(self._followed)
-        elif self.experiment:
-            self.experiment.stop()
+        elif experiment := self.experiment:
+            experiment.stop()
+            self.status.value = progress_html(experiment.progress)
         with self._between_jobs_lock:
             if self._is_between_jobs:  # Stop must end the ranks at once, and not when the drawing is done
                 pools.shutdown()
@@ -132,6 +133,7 @@ class StudyBar(background.RunBar):
         try:
             return experiment.run()
         finally:  # a run that could not be saved is still in hand
+            self.experiment = None
             keep(experiment.study, "finished")
             if experiment.progress.stage == "stopped":  # perhaps from another widget, or a shell
                 stop.set()

@@ -55,6 +55,7 @@ class _Line:
         if isinstance(message, protocol.Stop):
             self.stop.set()
         elif isinstance(message, protocol.Job):
+            self.stop.clear()  # a Stop may have come just as the last job ended
             self.jobs.put(message)
         else:
             raise TypeError(f"a rank cannot take {type(message).__name__}")
@@ -89,7 +90,6 @@ def main() -> None:
             line.pulse = rank.pulse
             done = rank.run(job)
             line.pulse = None
-            line.stop.clear()
             sys.stdout.flush()
             line.send(done)
     except BaseException as error:
