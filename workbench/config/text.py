@@ -61,7 +61,8 @@ def scalar(key: str, text: str) -> Any:
 def parse_value(key: str, text: str) -> Any:
     """A command-line value: JSON if it looks like a list, an object or a quoted string."""
     is_jinja = key == "chat_template" and text.lstrip().startswith("{")
-    if text.lstrip().startswith(("[", "{", '"', "'")) and not is_jinja:
+    is_python_text = re.fullmatch(r"'[^']*'", text.strip())  # as advice writes a value
+    if is_python_text or (text.lstrip().startswith(("[", "{", '"')) and not is_jinja):
         try:
             return json.loads(text)
         except (ValueError, RecursionError):

@@ -5,6 +5,7 @@ from html import escape
 
 from workbench.machine import cores
 from workbench.ui import markup
+from workbench.ui.assessment import Assessment
 from workbench.ui.fields import label_of, text_of
 from workbench.ui.form import Draft, Values
 
@@ -14,8 +15,14 @@ _MOST_IMPOSSIBLE_UNFOLDED = 2
 _LONGEST_VALUE = 200  # characters
 
 
-def plan_html(draft: Draft, values: Values, unchecked: Sequence[str] | None) -> str:
-    """`unchecked` is what the check of the data, model and folder left out; None until that check has passed."""
+def html_of(assessment: Assessment) -> str:
+    if assessment.error:
+        return _card(markup.error_html(assessment.error), assessment.values, assessment.idle)
+    assert assessment.draft
+    return _plan_html(assessment.draft, assessment.values, assessment.unchecked)
+
+
+def _plan_html(draft: Draft, values: Values, unchecked: Sequence[str] | None) -> str:
     if unchecked is None:
         headline = f"<b>{draft.plan.summary('planned')}</b>{markup.soft(_CHECKING)}"
     elif unchecked:
@@ -27,10 +34,6 @@ def plan_html(draft: Draft, values: Values, unchecked: Sequence[str] | None) -> 
     if folded := impossible[_MOST_IMPOSSIBLE_UNFOLDED:]:
         remarks += f"<details><summary>{len(folded)} more</summary>{markup.notes(folded)}</details>"
     return _card(headline, values, draft.idle, remarks)
-
-
-def refusal_html(error: Exception, values: Values, idle: Collection[str]) -> str:
-    return _card(markup.error_html(error), values, idle)
 
 
 def _card(headline: str, values: Values, idle: Collection[str], remarks: str = "") -> str:

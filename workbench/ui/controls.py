@@ -8,16 +8,15 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.api.config_files import Ablation
-from workbench.catalog.losses import LOSSES
 from workbench.config import Config
 from workbench.config.settings import GROUPS
-from workbench.errors import ImpossibleError, InputError, suggest
+from workbench.errors import InputError, suggest
 from workbench.plots import rank_grid
 from workbench.results.reproduce import python_for
 from workbench.runner.plan import DESIGNS, Design, join_axes
-from workbench.runner.preflight import Preflight
 from workbench.topology.grid import Grid
 from workbench.ui import background, card, markup, shell
+from workbench.ui.assessment import OF_LOSSES, Assessment
 from workbench.ui.config_file import ConfigFile
 from workbench.ui.data import summary_html
 from workbench.ui.fields import SETTINGS, Chips, Field, field_for, label_of
@@ -28,7 +27,6 @@ _HINT = "To compare values, choose several chips, or type them with commas."
 _DECIDED = "the other settings decide it"
 _MOST_GRIDS = 3
 _CHECKING_SECONDS = 0.3  # at a time, for which a study that is starting may have to wait
-_OF_LOSSES = {name for loss in LOSSES.values() for name in loss.reads}
 
 # There is a page for each group of settings, and one more.
 _PREVIEW = "preview"
@@ -71,12 +69,8 @@ class Controls(shell.Frame):
         self.drawing = background.Later(self._draw, idle=True)  # the check of the plan, rank grids and the preview
         self._planning = background.Later(self._plan, delay=0.05)
 
-        # What the last planning, and the check after it, found. They run in two threads.
-        self._showing = threading.RLock()
-        self._draft: Draft | None = None
-        self._preflight: Preflight | None = None  # of the draft
-        self._error: Exception | None = None
-        self._idle: dict[str, str] = {}
+        self._assessment: Assessment | None = None
+        self._showing = threading.RLock()  # planning, checking and the user's clicks each have their thread
 
         # What has been built so far.
         self._fields: list[Field] = []
@@ -170,7 +164,7 @@ class Controls(shell.Frame):
         names = [name for name, setting in SETTINGS.items() if setting.group == page]
         given = {setting_of(name) for name in self.form.values}
         # A loss's own options are not folded: they hide themselves when no chosen loss reads them.
-        unfolded = [name for name in names if SETTINGS[name].common or name in given or name in _OF_LOSSES]
+        unfolded = [name for name in names if SETTINGS[name].common or name in given or name in OF_LOSSES]
         rare = [name for name in names if name not in unfolded]
 
         children: list[Any] = [*self._build_fields(unfolded)]
@@ -190,19 +184,20 @@ class Controls(shell.Frame):
 
     def _mark(self, fields: list[Field]) -> None:
         with self._showing:
+            if not (found := self._assessment):
+                return
             culprit = self._culprit
-            edited = self.form.last_edited
-            where_the_user_looks = _control_of(edited) if edited else culprit
+            where_the_user_looks = _control_of(found.last_edited) if found.last_edited else culprit
             for field in fields:
-                idle_because = self._idle.get(field.name)
+                idle_because = found.idle.get(field.name)
                 if isinstance(field, Chips) and not idle_because:
-                    idle_because = self._weigh_choices(field)
-                error = str(self._error) if self._error and field.name == where_the_user_looks else ""
+                    idle_because = self._weigh_choices(field, found.draft)
+                error = str(found.error) if found.error and field.name == where_the_user_looks else ""
                 field.mark(idle_because=idle_because, is_wrong=field.name == culprit, error=error)
 
-    def _weigh_choices(self, field: Chips) -> str | None:
+    @staticmethod
+    def _weigh_choices(field: Chips, draft: Draft | None) -> str | None:
         """Tells the field which of its chips would be refused. Returns why, if none of them would change anything."""
-        draft = self._draft
         field.refuse(draft.refused_choices(field.name, field.offered) if draft else {})
         has_only_chips = not field.setting.open and field.offered == Config.choices(field.name)
         if draft and has_only_chips and not field.values and draft.is_decided(field.name, field.offered):
@@ -219,7 +214,7 @@ class Controls(shell.Frame):
     @property
     def _culprit(self) -> str | None:
         """The setting to change, if one of these pages has it."""
-        name = self._error.field if isinstance(self._error, InputError) else None
+        name = self._assessment.blamed if self._assessment else None
         if name and setting_of(name) in SETTINGS and _group_of(name) in self._pages:
             return _control_of(name)
         return None
@@ -241,66 +236,39 @@ class Controls(shell.Frame):
         self._tabs.titles = [_PAGE_TITLES[page] + signs.get(page, "") for page in self._pages]
 
     def _plan(self) -> None:
-        draft = error = None
-        try:
-            draft = self.form.draft()
-        except Exception as caught:
-            error = caught
+        found = Assessment(self.form, self._assessment.idle if self._assessment else {})
         with self._showing:
-            self._draft = draft
-            self._preflight = Preflight(draft.plan) if draft else None
-            self._error = error
-            self._idle = draft.idle if draft else self._still_idle()
-            self._show()
+            self._assessment = found
+            self._show(found)
         self.drawing.request()
 
-    def _still_idle(self) -> dict[str, str]:
-        """With no plan to go by. Whatever may be the cause, or what the advice asks for, must be within reach."""
-        idle = {name: why for name, why in self._idle.items() if name not in (*self.form.values, self._culprit)}
-        if isinstance(self._error, ImpossibleError):
-            return {name: why for name, why in idle.items() if name in _OF_LOSSES}
-        return idle
-
-    def _check(self) -> None:
-        """Goes on looking for what Run would refuse."""
-        preflight = self._preflight
-        if preflight is None or preflight.has_passed or self._error:
-            return
-        error = None
-        try:
-            preflight.advance(_CHECKING_SECONDS)
-        except Exception as caught:
-            error = caught
+    def _check(self, found: Assessment) -> None:
+        found.check(_CHECKING_SECONDS)
         with self._showing:
-            if preflight is not self._preflight:  # the form has changed meanwhile
-                return
-            if error or preflight.has_passed:
-                self._error = error
-                self._show()
-            else:
+            if not found.is_final:
                 self.drawing.request()
+            elif found is self._assessment:  # the form may have changed meanwhile
+                self._show(found)
 
-    def _show(self) -> None:
-        values = self.form.values
-        if self._error:
-            self._card.value = card.refusal_html(self._error, values, self._idle)
-        elif self._draft and self._preflight:
-            unchecked = self._preflight.unchecked if self._preflight.has_passed else None
-            self._card.value = card.plan_html(self._draft, values, unchecked)
+    def _show(self, found: Assessment) -> None:
+        self._card.value = card.html_of(found)
         culprit = self._culprit
         self._go_to.description = f"Go to {label_of(culprit)}" if culprit else ""
         shell.set_class(self._go_to, "hidden", not culprit)
-        shell.set_class(self._remedies, "hidden", not self._error)
-        self._code.button.disabled = self._file.export_button.disabled = self._draft is None
+        shell.set_class(self._remedies, "hidden", not found.error)
+        self._code.button.disabled = self._file.export_button.disabled = found.draft is None
         self._name_tabs()
         self._mark(list(self._fields))
         if self._is_standalone:
-            code = markup.code_html(_python_of(self._draft)) if self._draft else ""
+            code = markup.code_html(_python_of(found.draft)) if found.draft else ""
             self._leave_in_notebook(self._card.value + code)
 
     def _draw(self) -> None:
-        self._check()
-        draft = self._draft
+        if not (found := self._assessment):
+            return
+        if not found.is_final:
+            self._check(found)
+        draft = found.draft
         page = self._page_in_view
         self._grids.value = _grids_html(draft) if draft and page == "parallel" else ""
         if page == _PREVIEW and draft and draft is self._previewed:
