@@ -17,10 +17,7 @@ def _accounted_for():
 
 def test_every_piece_of_advice_is_followed():
     covered = _accounted_for()
-    pending = (Path(__file__).parent / "pending.txt").read_text().splitlines()
-    missing = [
-        str(site) for site in all_sites() if site not in covered and f"{site.file}: {site.text!r}" not in pending
-    ]
+    missing = [str(site) for site in all_sites() if site not in covered]
     assert not missing, "Mark a test in tests/advice with `follows` for each of:\n" + "\n".join(missing)
 
 

@@ -101,6 +101,7 @@ COLUMNS = [
 
 
 @pytest.mark.parametrize(("record", "columns", "which"), COLUMNS)
+@follows("cli/options.py", "in double quotes")
 def test_columns_in_python_a_shell_and_the_controls(told, workbench, record, columns, which):
     data = write("pairs.jsonl", [record])
     advice = columns_in(told(read_pairs, data, columns))[which]

@@ -1,6 +1,7 @@
 """Advice about settings, alone, against each other and against the model."""
 
 import itertools
+import json
 
 import pandas as pd
 import pytest
@@ -461,6 +462,7 @@ def test_a_file_with_axes(told, workbench):
     small = {"max_steps": 1, "pairs_per_step": 1, "rounds": 0, "model": "tiny-dense"}
     write("axes.json", small | {"vary": {"beta": [0.1, 0.2], "seed": [1, 2]}, "design": "one-at-a-time"})
     told.text(workbench("run", "axes.json", status=2)[1])
+    assert len(json.loads(workbench("ablate", "axes.json", "--json")[0])["runs"]) == 3
     controls = wb.ui.Controls()
     controls._file.path.value = "axes.json"
     controls._file.read()

@@ -156,7 +156,7 @@ def test_resuming(told, run, changes, way):
 def test_resuming_what_is_finished(told, run, length):
     settings = TRAINED | length | {"resume_from_checkpoint": run.config["output_dir"]}
     in_use = next(name for name, value in length.items() if value)
-    assert in_use in told(accepted, settings)
+    assert named(r"raise (\w+)$", told(accepted, settings)) == in_use
     accepted(settings | {in_use: 3})
 
 

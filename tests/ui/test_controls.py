@@ -143,7 +143,7 @@ def test_the_culprit_is_the_errors_field_whatever_its_words(monkeypatch):
 
     controls = unfolded(groups=["model"])
     monkeypatch.setattr(controls.form, "draft", refuse)
-    controls.form.announce()
+    controls.form.update({})
     assert "nothing to do with it" in card(controls)
     assert [field.name for field in controls._fields if "bench-wrong" in field._dom_classes] == ["model_overrides"]
 

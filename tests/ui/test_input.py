@@ -11,7 +11,6 @@ import pytest
 import workbench as wb
 from support import CASES
 from ui.handling import card, click, enter, field, inside, unfolded
-from workbench.data import read
 from workbench.runner import pool, preflight
 from workbench.ui import Controls
 from workbench.ui.fields import field_for, text_of
@@ -119,14 +118,28 @@ def test_the_check_waits_for_the_ranks_and_promises_nothing_until_then(monkeypat
     assert "2 configurations will run" in card(controls) and prepared.is_set()
 
 
+def test_a_registration_checks_again_only_what_it_may_change():
+    def mine(s):
+        return s.margin
+
+    plain, waiting = Controls(), Controls()
+    waiting.form.update({"loss_type": ["mine"]})
+    assert "will run" in card(plain) and "is unknown" in card(waiting)
+    before = plain._assessment
+    wb.register("loss", mine)
+    assert "will run" in card(waiting) and "will run" in card(plain) and plain._assessment is before
+
+
 def test_the_check_downloads_no_weights_and_no_data(monkeypatch):
 
     folder = Path(__file__).parents[1] / "released/read-differently/model"
     monkeypatch.setattr(hub.Snapshot, "of", lambda name: hub.Snapshot(name, folder))
     monkeypatch.setattr(hub.Snapshot, "download_weights", lambda _: pytest.fail("downloaded"))
-    monkeypatch.setattr(read, "_hub_records", lambda _: pytest.fail("downloaded"))
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: pytest.fail("downloaded"))
     for settings in ({"model": "owner/name"}, {"data": "owner/name"}):
-        text = card(Controls(wb.Config(**settings)))
+        controls = Controls(wb.Config(**settings))
+        text = card(controls)
+        controls.load(wb.Config(), {}, "grid")  # it outlives the stand-in for the hub
         assert "which Run fetches from the hub (owner/name)" in text and "will run" not in text
 
 

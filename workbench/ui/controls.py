@@ -191,18 +191,11 @@ class Controls(shell.Frame):
             for field in fields:
                 idle_because = found.idle.get(field.name)
                 if isinstance(field, Chips) and not idle_because:
-                    idle_because = self._weigh_choices(field, found.draft)
+                    weighed = found.weigh(field.name, field.offered)
+                    field.refuse(weighed.refused)
+                    idle_because = _DECIDED if weighed.is_decided else None
                 error = str(found.error) if found.error and field.name == where_the_user_looks else ""
                 field.mark(idle_because=idle_because, is_wrong=field.name == culprit, error=error)
-
-    @staticmethod
-    def _weigh_choices(field: Chips, draft: Draft | None) -> str | None:
-        """Tells the field which of its chips would be refused. Returns why, if none of them would change anything."""
-        field.refuse(draft.refused_choices(field.name, field.offered) if draft else {})
-        has_only_chips = not field.setting.open and field.offered == Config.choices(field.name)
-        if draft and has_only_chips and not field.values and draft.is_decided(field.name, field.offered):
-            return _DECIDED
-        return None
 
     # ---- Following the form
 
@@ -236,7 +229,11 @@ class Controls(shell.Frame):
         self._tabs.titles = [_PAGE_TITLES[page] + signs.get(page, "") for page in self._pages]
 
     def _plan(self) -> None:
-        found = Assessment(self.form, self._assessment.idle if self._assessment else {})
+        last = self._assessment
+        if last and last.still_holds(self.form):
+            self._mark(list(self._fields))  # which may have new chips
+            return
+        found = Assessment(self.form, last.idle if last else {})
         with self._showing:
             self._assessment = found
             self._show(found)
