@@ -222,6 +222,11 @@ def test_the_command():
 
 
 def test_a_forecast_stays_out_of_the_jobs_study(workbench, tmp_path):
+    job = wb.Config(max_steps=1, output_dir="job")
+    forecast = wb.forecast(job)
+    run = finished(**job.given())
+    assert list(wb.load("job")) == [run] and list(wb.load(forecast.folder)) == list(forecast)
+
     (tmp_path / "cluster.yaml").write_text("output_dir: checkpoints")
     assert "is not saved in checkpoints" in workbench("forecast", "cluster.yaml")[1]
     assert not (tmp_path / "checkpoints").exists()

@@ -8,7 +8,6 @@ import pytest
 
 import workbench as wb
 from taken import copied, exported_page, exported_table
-from workbench.api.data import summarise_data
 from workbench.data.read import read_pairs
 from workbench.data.tokens import load_tokenizer
 from workbench.ui import DataView
@@ -34,7 +33,7 @@ def drawn(view, **changes):
 
 
 def test_the_cuts_are_those_of_the_tokens_that_are_trained_on():
-    summary = summarise_data(wb.Config(data=write("pairs.jsonl", PAIRS), max_seq_len=96))
+    summary = wb.summarise_data(wb.Config(data=write("pairs.jsonl", PAIRS), max_seq_len=96))
     assert {cut.origin for cut in summary.cuts} == {f"pairs.jsonl:{line}" for line in (2, 3, 4)}
     assert sum(cut.lost for cut in summary.cuts) == summary.cut_tokens
     for pair in read_pairs("pairs.jsonl").pairs:

@@ -11,7 +11,6 @@ from support import finished
 from taken import copied, exported_page, exported_table
 from workbench.runner import pool
 from workbench.sweeps import kernels
-from workbench.sweeps.result import load_sweep
 from workbench.ui import DispatchSweep, KernelSweep
 
 PATIENCE = 120
@@ -82,7 +81,7 @@ def test_a_kernel_sweep_is_copied_before_and_after_it_is_run():
     before = copied(tool)["sweep"]
     sweep = tool.run().wait(PATIENCE)
     assert before.arguments == copied(tool)["sweep"].arguments == sweep.arguments == tool._arguments()
-    pd.testing.assert_frame_equal(load_sweep(tool._saved.value).table, sweep.table)
+    pd.testing.assert_frame_equal(wb.load_sweep(tool._saved.value).table, sweep.table)
     with pytest.raises(wb.InputError, match="holds a sweep of kernels"):
         DispatchSweep().load(tool._saved.value)
 
@@ -117,7 +116,7 @@ def test_a_kernel_sweep_that_is_stopped_keeps_the_sizes_that_had_finished(monkey
     tool.stop()
     sweep = tool.wait(PATIENCE)
     assert sweep.table["tokens"].tolist()[:2] == [8, 9] and "This sweep is unfinished" in tool._output.value
-    assert load_sweep(tool._saved.value).about["unfinished"] == "it was stopped"
+    assert wb.load_sweep(tool._saved.value).about["unfinished"] == "it was stopped"
 
 
 def test_a_sweep_that_cannot_be_saved_is_still_shown():
@@ -138,4 +137,4 @@ def test_the_command_saves_a_sweep_and_a_damaged_file_is_refused(workbench):
     Path("saved.json").write_text(Path("saved.json").read_text().replace("swiglu", "rope"))
     for name, cause in (("saved.json", "checksum"), ("absent.json", "No such file")):
         with pytest.raises(wb.InputError, match=f"{name} cannot be read.*{cause}"):
-            load_sweep(name)
+            wb.load_sweep(name)

@@ -39,9 +39,9 @@ class Layout:
 
 
 def _as_study(runs: list[RunRecord], notices: Iterable[str] = ()) -> Study:
-    """Forecasts are saved only if `output_dir` is set."""
+    """Forecasts are saved only if `output_dir` is set, and then apart from the runs of the job that it is for."""
     output_dir = runs[0].config["output_dir"]
-    folder = user_path(output_dir).resolve() if output_dir else None
+    folder = user_path(output_dir).resolve() / store.FORECASTS if output_dir else None
     if folder:
         store.check_writable(folder)
         for run in runs:

@@ -101,8 +101,8 @@ class DataView(shell.Frame):
 
 
 def _python(config: Config) -> str:
-    statements = f"config = {python_text.config_call(config.given())}\nsummary = summarise_data(config)\nsummary\n"
-    return f"{python_text.IMPORT}from workbench.api.data import summarise_data\n\n{statements}"
+    statements = f"config = {python_text.config_call(config.given())}\nsummary = wb.summarise_data(config)\nsummary\n"
+    return f"{python_text.IMPORT}\n{statements}"
 
 
 def _cuts_table(summary: Summary) -> "pd.DataFrame":
