@@ -46,9 +46,11 @@ def test_a_late_result_outlives_the_kernel_and_keys_stay_in_the_widget(browser, 
         page.close()
         page = browser.new_page(viewport={"width": 1280, "height": 900})
         page.goto(address)
+        expect(page.locator("#jp-main-statusbar")).to_contain_text("| Idle")  # a new kernel, which knows no widget
         outputs = page.locator(".jp-OutputArea-child").filter(visible=True)
         expect(outputs).to_have_count(1)
         expect(outputs.locator("p")).to_have_text(["It costs $5 or $42"])
+        page.close()
 
     exported, _ = HTMLExporter(exclude_input=True).from_notebook_node(notebook)
     assert exported.count("It costs") == 1 and "Of the inner frame" not in exported

@@ -59,3 +59,4 @@ def test_a_forecast_and_a_sweep_are_taken_away_as_they_are_shown(browser, tmp_pa
         forecast, sweep = (cell.outputs[-1].data["text/html"] for cell in notebook.cells)
         assert f"<b>{step}</b>" in forecast
         assert re.findall(r"<td>(.*?)</td>", sweep) == table.locator("td").all_inner_texts()
+        page.close()
