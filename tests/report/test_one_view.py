@@ -272,10 +272,23 @@ def test_forecasts_are_named_by_their_lengths_and_routing():
 def test_long_labels_are_shortened_once_and_the_long_form_still_finds_the_run(make):
     toggles = ["use_fused_rms_norm", "use_fused_rope", "use_fused_head_and_loss_fn"]
     study = wb.Study(map(make, variants(dict.fromkeys(toggles, (False, True)), "cumulative")))
-    assert study.labels[:3] == ["first run", "up to fused_rms_norm on", "up to fused_rope on"]
+    assert study.labels[:3] == ["first run", "fused_rms_norm on", "up to fused_rope on"]
     assert study["fused_rms_norm on, fused_rope off, fused_head_and_loss_fn off"] == study[1]
     files = wb.Study(make({"data": path}) for path in AXES["data"])
     assert files.labels == [f"data=…/{folder}/of/the/team/pairs.jsonl" for folder in "ab"]
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize("axes", [["packing"], ["use_fused_rms_norm", "use_fused_rope", "use_fused_head_and_loss_fn"]])
+def test_a_run_has_its_name_and_columns_before_the_others_have_ended(make, axes, design):
+    planned = variants(dict.fromkeys(axes, (False, True)), design)
+    runs = [make(values, axes=axes, order=[0, place]) for place, values in enumerate(planned)]
+    finished = wb.Study(runs)
+    assert len(set(finished.labels)) == len(runs) and "#" not in "".join(finished.labels)
+    for count in range(1, len(runs)):
+        so_far = wb.Study(runs[:count])
+        assert (so_far.labels, so_far.varied) == (finished.labels[:count], axes)
+    assert wb.Study(runs[-1:]).labels != ["first run"]
 
 
 @pytest.mark.parametrize("panel", [plots.step_time, plots.pareto], ids=["axis", "legend"])
@@ -323,6 +336,7 @@ def test_reproducing_keeps_the_choice_of_baseline_and_runs(tmp_path):
 
 def test_no_shell_command_drops_a_choice(make):
     study = wb.Study(make({"seed": seed}) for seed in range(3))
+    assert shell_command(wb.Study([make({"study_name": "mine", "seed": 1})])) == "workbench run --set seed=1"
     assert shell_command(study.select([0, 2])) == "workbench ablate --vary seed=0,2"
     assert shell_command(study.select(baseline=1)) is shell_command(study.select([1, 2])) is None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from workbench.catalog.kernels import TOGGLES
-from workbench.results import clauses, labels, phrases
+from workbench.results import clauses, labels, manifest, phrases
 from workbench.results.decision import decisions
 from workbench.results.effects import Effect, effects
 from workbench.results.phrases import amount, counted, listed
@@ -224,7 +224,9 @@ def _more_timing(study: StudyRecord, seconds: float) -> str:
     limit = math.ceil(study.whole.timing_seconds + more_seconds(study.whole))
     change = f"timing_seconds={limit}"
     if any(run.config.get("rounds") for run in study):
-        change += f", output_dir={str(study.folder)!r} and no rounds" if study.folder else " and no rounds"
+        if study.folder and not manifest.read(study.folder):  # without one, other rounds would get another folder
+            change += f", output_dir={str(study.folder)!r}"
+        change += " and no rounds"
     return (
         f"Undecided at a resolution of {phrases.percent(study.resolution)}: {counted(undecided, 'comparison')}. An "
         f"estimated {phrases.duration(seconds)} more of timing would decide; to go on, run again with {change}."

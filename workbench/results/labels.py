@@ -24,7 +24,7 @@ def flatten(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def differing(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
-    """For each run, its effective values of the settings that the user varied.
+    """For each run, its effective values of the settings that the user varied, or that its study has yet to vary.
 
     A setting that differs only because it follows another, as a toggle follows `fused`, is left out.
     """
@@ -32,8 +32,11 @@ def differing(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
     given = [flatten(run.given) | scenario for run, scenario in zip(runs, scenarios, strict=True)]
     effective = [flatten(run.config) | scenario for run, scenario in zip(runs, scenarios, strict=True)]
     all_names = dict.fromkeys(name for values in effective for name in values)
+    axes = {name for run in runs for name in run.axes}
     names = [
-        name for name in all_names if name not in WHOLE_STUDY and _varies(name, given) and _varies(name, effective)
+        name
+        for name in all_names
+        if name not in WHOLE_STUDY and (name in axes or (_varies(name, given) and _varies(name, effective)))
     ]
     return [{name: values.get(name) for name in names} for values in effective]
 
@@ -87,19 +90,20 @@ def name_runs(settings: Mapping[RunRecord, dict[str, Any]]) -> dict[RunRecord, s
     telling = {*of_real[0], *differing(forecasts)[0], *_SIZE}
     of_forecasts = {run: {name: value for name, value in settings[run].items() if name in telling} for run in forecasts}
     names = _name_alike(dict(zip(real, of_real, strict=True)))
-    names |= {run: f"{name} (modelled)" for run, name in _name_alike(of_forecasts).items()}
+    for run, own in of_forecasts.items():
+        names[run] = f"{describe(own) or run.config['model']} (modelled)"
     return {run: names[run] for run in settings}
 
 
 def _name_alike(settings: Mapping[RunRecord, dict[str, Any]]) -> dict[RunRecord, str]:
     """By their settings, or by their model if they have none."""
     rows = list(settings.values())
-    names = [describe(row) for row in rows]
-    if are_long(names):
+    if are_long([describe(row) for row in rows]):
         rows = _without_shared_folders(rows)
-        names = [describe(row) for row in rows]
-    if are_long(names):
-        names = _by_what_changes(rows) or names
+    names = [describe(row) for row in rows]
+    is_out_of_its_study = len(rows) == 1 and next(iter(settings)).order[1:] != [0]
+    if are_long(names[:1]) and len(rows[0]) > 2 and not is_out_of_its_study:
+        names = _by_what_changes(rows)
     return {run: name or str(run.config["model"]) for run, name in zip(settings, names, strict=True)}
 
 
@@ -120,21 +124,26 @@ def _without_shared_folders(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return shortened
 
 
-def _by_what_changes(rows: list[dict[str, Any]]) -> list[str] | None:
-    """For a cumulative or one-at-a-time study of many settings, the one change that each run makes. Else None."""
-    first, *others = distinct = list({repr(row): row for row in rows}.values())  # a study may have been run twice
-    if len(first) <= 2 or not others:
-        return None
-    from_previous = [changes(before, after) for before, after in itertools.pairwise(distinct)]
-    from_first = [changes(first, row) for row in others]
-    is_cumulative = any(len(changed) > 1 for changed in from_first)
-    steps = from_previous if is_cumulative else from_first
-    texts = [describe(changed) for changed in steps]
-    if any(len(changed) > 1 for changed in steps) or not all(texts) or len(set(texts)) < len(texts):
-        return None
-    names = ["first run", *(f"up to {text}" if is_cumulative else text for text in texts)]
-    name_of = dict(zip(map(repr, distinct), names, strict=True))
-    return [name_of[repr(row)] for row in rows]
+def _by_what_changes(rows: list[dict[str, Any]]) -> list[str]:
+    """Short names for the runs of a study of many settings. None depends on a later run, so they last as it grows.
+
+    A run is named by its changes from the first; or by its last change, as long as each run adds one to the run before.
+    """
+    first = rows[0]
+    names = {repr(first): "first run"}
+    is_cumulative = True
+    for before, row in itertools.pairwise(rows):
+        from_first = changes(first, row)
+        from_before = changes(before, row)
+        is_cumulative = is_cumulative and len(from_before) == 1 and from_before.keys() <= from_first.keys()
+        is_further_step = is_cumulative and len(from_first) > 1
+        changed = from_before if is_further_step else from_first
+        if None in changed.values():  # which has no phrase
+            name = describe(row)
+        else:
+            name = f"up to {describe(changed)}" if is_further_step else describe(changed)
+        names.setdefault(repr(row), name)  # a configuration may have been run twice
+    return [names[repr(row)] for row in rows]
 
 
 def number_repeats(names: Sequence[str]) -> list[str]:

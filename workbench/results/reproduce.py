@@ -21,6 +21,7 @@ Values = dict[str, Any]
 _OVERRIDE = "model_overrides."
 _NOT_REPRODUCED = (
     "output_dir",  # with it, the runs would be reloaded and not run
+    "study_name",  # likewise
     "hardware",  # a forecast's argument, and not a setting
 )
 
