@@ -52,7 +52,13 @@ def jupyter_lab(folder, theme="Light"):
         yield psutil.Process(server.pid), f"http://127.0.0.1:{port}/lab/tree/bench.ipynb?token={token}"
     finally:
         server.terminate()
-        server.wait(30)
+        try:
+            server.wait(30)
+        except subprocess.TimeoutExpired:  # it can hang on a kernel that is still starting
+            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            server.wait()
 
 
 def open_notebook(browser, folder, address, source, *more_cells, ready=".bench-plan"):

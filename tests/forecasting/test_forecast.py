@@ -227,11 +227,13 @@ def test_a_forecast_stays_out_of_the_jobs_study(workbench, tmp_path):
     run = finished(**job.given())
     assert list(wb.load("job")) == [run] and list(wb.load(forecast.folder)) == list(forecast)
 
-    (tmp_path / "cluster.yaml").write_text("output_dir: checkpoints")
+    (tmp_path / "cluster.yaml").write_text("model_name_or_path: tiny-dense\noutput_dir: checkpoints")
     assert "is not saved in checkpoints" in workbench("forecast", "cluster.yaml")[1]
     assert not (tmp_path / "checkpoints").exists()
     workbench("forecast", "cluster.yaml", "--set", "output_dir=kept")
-    assert wb.load("kept")[0].basis == "modelled"
+    (tmp_path / "ours.yaml").write_text("output_dir: ours")
+    workbench("forecast", "ours.yaml")
+    assert wb.load("kept")[0].basis == wb.load("ours")[0].basis == "modelled"
 
 
 def test_a_layout_prints_the_call_that_gives_its_time():

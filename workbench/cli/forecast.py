@@ -8,8 +8,9 @@ import typer
 import workbench as wb
 from workbench.cli import options
 from workbench.cli.options import AsJson, ConfigFile, ReportFile, Sets, Varies, note, print_json
-from workbench.config.text import parse_assignments
+from workbench.config.text import parse_assignments, read_values
 from workbench.errors import InputError
+from workbench.handoff.launch_import import is_launch_file
 from workbench.results.run import last_recording
 
 _COLUMNS = [
@@ -61,7 +62,8 @@ def forecast(
     axes = options.axes_from(varies)
     profiles = hardware or ["h100"]
     config = options.config_from(file, sets, axes if best is None else {"ranks": [best]})
-    if config.output_dir and "output_dir" not in parse_assignments(sets or []):
+    is_another_trainers = file is not None and is_launch_file(read_values(file))
+    if is_another_trainers and config.output_dir and "output_dir" not in parse_assignments(sets or []):
         note(f"The file's output_dir is the job's own, so the forecast is not saved in {config.output_dir}.")
         config = config.replace(output_dir=None)
     scenario = {"lengths": None if lengths is None else _lengths(lengths), "routing": _routing(routing)}

@@ -74,7 +74,7 @@ class _Model(_Fields):
 
 
 class _Objective(_Fields):
-    loss_type: str | tuple[str, ...] = _objective("sigmoid", "Loss", "A preference loss, or a list to be summed.",
+    loss_type: str | tuple[str, ...] = _objective("sigmoid", "Loss", "A preference loss, or a sum such as sigmoid+sft.",
         common=True, choices=_among(LOSSES))
     loss_weights: tuple[float, ...] | None = _objective(None, "Loss weights",
         "One weight for each loss in the list, not normalised. Default: 1 each.")
