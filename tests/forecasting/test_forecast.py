@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import workbench as wb
-from support import finished
+from support import CASES, finished
 from workbench.catalog.families import SHAPES
 from workbench.cli import app
 from workbench.forecasting import search
@@ -227,7 +227,9 @@ def test_a_forecast_stays_out_of_the_jobs_study(workbench, tmp_path):
     run = finished(**job.given())
     assert list(wb.load("job")) == [run] and list(wb.load(forecast.folder)) == list(forecast)
 
-    (tmp_path / "cluster.yaml").write_text("model_name_or_path: tiny-dense\noutput_dir: checkpoints")
+    (tmp_path / "cluster.yaml").write_text(
+        f"model_name_or_path: tiny-dense\ntrain_dataset_path: {CASES / 'pairs.jsonl'}\noutput_dir: checkpoints"
+    )
     assert "is not saved in checkpoints" in workbench("forecast", "cluster.yaml")[1]
     assert not (tmp_path / "checkpoints").exists()
     workbench("forecast", "cluster.yaml", "--set", "output_dir=kept")
