@@ -8,12 +8,14 @@ import os
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import pydantic
 import safetensors.numpy
 
+from workbench import machine
 from workbench.errors import InputError, first_line
 from workbench.files import sealed_json, unsealed_json, user_path, write_atomically
 from workbench.results import activity, journal, manifest
@@ -89,11 +91,14 @@ def read_folder(folder: Path, keys: Iterable[str] | None = None) -> StudyRecord:
     """
     notices = []
 
-    def read_all(pattern: str, read: Callable[[Path], Any]) -> list[Any]:
+    def read_all(patterns: Iterable[str], read: Callable[[Path], Any]) -> list[Any]:
+        paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+        with ThreadPoolExecutor(machine.cores()) as threads:  # most of it is zlib's, which lets go of the GIL
+            readings = [threads.submit(read, path) for path in paths]
         found = []
-        for path in sorted(folder.glob(pattern)):
+        for path, reading in zip(paths, readings, strict=True):
             try:
-                found.append(read(path))
+                found.append(reading.result())
             except FileNotFoundError:  # a journal, whose run has just ended
                 continue
             except Exception as error:  # zip, zlib, JSON, pydantic and safetensors each have their own
@@ -108,13 +113,13 @@ def read_folder(folder: Path, keys: Iterable[str] | None = None) -> StudyRecord:
 
     prefixes = [""] if keys is None else sorted({name_run(key) for key in keys})
     # The journals come first, since a run's zip file is written before its journal is removed.
-    interrupted = [run for prefix in prefixes for run in read_all(f"{prefix}*{journal.SUFFIX}", read_journal) if run]
-    by_id = {run.id: run for prefix in prefixes for run in read_all(f"{prefix}*.run.zip", read_run)}
-    for run in interrupted:
+    interrupted = read_all((f"{prefix}*{journal.SUFFIX}" for prefix in prefixes), read_journal)
+    by_id = {run.id: run for run in read_all((f"{prefix}*.run.zip" for prefix in prefixes), read_run)}
+    for run in filter(None, interrupted):
         if "steps" in run.stored_tables and (run.id not in by_id or by_id[run.id].status != "ok"):
             by_id[run.id] = run
     runs = _in_order(_without_superseded(by_id.values()), manifest.read(folder))
-    rounds = read_all("rounds/*.json", read_round) if runs else []
+    rounds = read_all(["rounds/*.json"], read_round) if runs else []
     return StudyRecord(runs, rounds, folder=folder, notices=notices)
 
 
