@@ -2,7 +2,7 @@
 
 Four real runs and their timing rounds are saved 50 times over under new names. A fresh process then makes an empty
 results widget, and is timed from `wb.load` until the widget has its findings and table, and until its first page has both
-panels too. Nothing has been drawn before, so that includes the import of SciPy, pandas and matplotlib.
+panels too. The first time, that includes the import of SciPy, pandas and matplotlib, so it is then done once more.
 """
 
 import subprocess
@@ -60,7 +60,8 @@ def show(folder: Path) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        show(Path(sys.argv[1]))
+        for _ in range(2):
+            show(Path(sys.argv[1]))
     else:
         with tempfile.TemporaryDirectory() as name:
             build(Path(name))

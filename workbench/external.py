@@ -137,10 +137,11 @@ class _Scribe:
         self._hosts = hosts
         run_id = store.name_run(run.key(), uuid.uuid4().hex[:6])
         self._progress = Progress("training", runs=1, run_id=run_id, total=run.schedule.steps)
-        self._manifest = manifest_for(plan, [run], None, ablation=False, fresh=True)
-        self._manifest.write(self._folder)
+        self._manifest = manifest_for(plan, [run], self._folder, ablation=False, fresh=True)
+        store.write_manifest(self._folder, self._manifest)
         listing.remember(self._folder)
         self.mark = Mark(self._folder, self._manifest.identities, self._progress)
+        self.mark.write()  # so that nobody takes its journal for that of a dead process
         of_study = {"output_dir": str(self._folder), "rounds": 0}
         self.recording = Recording(
             run, run_id, self._folder, order=[time.time(), 0], of_study=of_study, on_step=self._count_step
@@ -164,5 +165,5 @@ class _Scribe:
         result = self.recording.end(self._failure or (StoppedError() if was_stopped else None))
         result.environment["hosts"] = self._hosts
         self.recording.save(result)
-        self._manifest.ended_with([result]).write(self._folder)
+        store.write_manifest(self._folder, self._manifest.ended_with([result]))
         return result

@@ -63,7 +63,7 @@ def test_a_new_kernels_widget_finds_stops_and_continues_a_detached_study(browser
         row = page.locator(".bench-study")
         expect(row).to_contain_text("<b>Long</b> one")
         expect(row).to_contain_text("Training 2 of 2")
-        row.get_by_text("Stop", exact=True).click()
+        row.get_by_text("Stop", exact=True).dblclick()  # which must not give up the checkpoint
         expect(row).to_contain_text("Stopped")
         (study,) = listing.studies()
         before = wb.load(study.folder)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import workbench as wb
@@ -73,6 +74,49 @@ def test_a_name_is_any_text_and_finds_its_study_whatever_the_settings():
     other = wb.ablate(BASE.replace(study_name="Q3 试验 b", seed=1))
     assert other.folder == Path("runs/Q3-试验-b").resolve()
     assert wb.list_studies()["name"].tolist() == ["Q3 试验 b", name]
+
+
+def test_only_its_name_or_its_folder_lets_a_study_grow_and_never_its_copy():
+    named = wb.ablate(BASE.replace(study_name="Published"), beta=[0.1, 0.2])
+    unnamed = wb.ablate(BASE, packing=[True, False])
+    elsewhere = wb.ablate(BASE.replace(study_name="X", output_dir="elsewhere"))
+    wb.ablate(BASE.replace(output_dir=unnamed.folder), packing=[True, False])
+    for study in (named, unnamed):
+        shutil.copytree(study.folder, f"runs/A-backup-of-{study.folder.name}")
+
+    def folder_of(config, **axes):
+        return Experiment(make_plan(config, axes)).folder
+
+    assert folder_of(BASE.replace(study_name="Published"), beta=[0.1, 0.7]) == named.folder
+    assert folder_of(BASE, beta=[0.1, 0.2]) == named.folder and not folder_of(BASE, beta=[0.1, 0.7]).exists()
+    assert folder_of(BASE, packing=[True, False], seed=[0, 1]) == unnamed.folder
+    assert folder_of(BASE.replace(study_name="X"), seed=[0, 1]) == elsewhere.folder == wb.load("X").folder
+
+
+def test_a_smaller_plan_does_not_make_the_study_forget_what_it_has_left_undone():
+    def stop_in_the_third(experiment, _):
+        if experiment.progress.current == 2:
+            experiment.stop()
+
+    Experiment(make_plan(BASE, {"beta": [0.1, 0.2, 0.3, 0.4]}), listener=stop_in_the_third).run()
+    study = wb.ablate(BASE, beta=[0.1, 0.2])
+    assert listing.find(study.folder).status == "stopped"
+    assert [run.config["beta"] for run in wb.resume(study.folder).finished] == [0.1, 0.2, 0.3, 0.4]
+    wb.ablate(BASE, beta=[0.1, 0.2])
+    assert listing.find(study.folder).status == "finished"
+
+
+def test_a_silent_process_is_running_if_it_is_still_the_one_that_left_the_mark():
+    """As when it is suspended. Taken for dead, it would come to share its journal with another."""
+    mark = activity.Mark(Path(), [], activity.Progress())
+    mark.write()
+    (path,) = Path("running").iterdir()
+    began = psutil.Process().create_time()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(activity, "SILENT_SECONDS", 0)
+        for last_heard, is_running in ((began + 0.1, True), (began - 10, False)):
+            os.utime(path, (last_heard, last_heard))
+            assert bool(activity.running(Path())) == is_running
 
 
 def test_refused_input_leaves_no_folder():
@@ -153,6 +197,7 @@ def test_a_detached_study_outlives_its_shell_and_others_list_stop_and_continue_i
 
     shell("resume", str(folder), "--detach")
     until(lambda: listing.find(folder).progress.step)
+    assert [run.status for run in wb.load(folder)] == ["ok"]
     after = wb.stop(folder)
     assert after.runs == before.runs and len(after[1].steps) > len(before[1].steps)
     assert after[1].steps[: len(before[1].steps)].equals(before[1].steps)  # with their seconds, so not taken again

@@ -9,6 +9,7 @@ from workbench import plots
 from workbench.api.results import as_study
 from workbench.report.notes import notes_html
 from workbench.results import store
+from workbench.ui import exports
 
 WRITING = {"title": "Which <dispatcher>?", "notes": "We **ship** it.", "sections": ["method", "Findings"]}
 
@@ -66,13 +67,15 @@ def test_a_continued_study_keeps_its_names(tmp_path):
     assert (grown.labels, grown.authored.title) == (["usual", "beta=0.5"], "Betas")
 
 
-def test_a_run_that_is_made_again_inherits_its_name_until_that_is_taken_away(saved):
+def test_a_name_is_of_one_run_even_if_that_is_made_again(saved):
     saved.annotate(names={"a": "Ours"})
     repeat = saved[0].model_copy(update={"id": store.name_run(saved[0].key, "again")})
-    afresh = wb.Study([repeat, saved[1]], folder=saved.folder)
-    assert as_study(afresh).labels == ["Ours", "b"]
-    as_study(afresh).annotate(names={0: None})
-    assert as_study(afresh).labels == ["a", "b"]
+    store.write_run(saved.folder, repeat)
+    afresh = as_study(wb.Study([repeat, saved[1]], folder=saved.folder))
+    assert afresh.labels == ["a", "b"] and wb.load(saved.folder)["Ours"] == saved[0]
+    afresh.annotate(names={0: "Ours"})
+    assert wb.load(saved.folder)["Ours"] == repeat
+    assert exports.table(afresh).path != exports.table(wb.load(saved.folder)).path == saved.folder / "table.csv"
 
 
 def test_two_notebooks_do_not_undo_each_others_writing(saved):

@@ -84,7 +84,7 @@ def test_the_baseline_and_the_runs_shown_reach_the_exports(bench):
     press(results, "Runs: 2 of 2")
     results._chip_row.children[0].value = False
     press(results, "Export CSV")
-    assert len(next(bench.study.folder.glob("table-1-of-2-runs-*-against-1.csv")).read_text().splitlines()) == 2
+    assert len(next(bench.study.folder.glob("table-1-of-*-runs-*-against-1.csv")).read_text().splitlines()) == 2
     press(results, "Export trace")
     assert json.loads((bench.study.folder / f"packing-off-{second.id}.trace.json").read_text())["traceEvents"]
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from workbench.results import authoring, store
+from workbench.files import user_path
+from workbench.results import authoring, listing, store
 from workbench.results.phrases import Sentences
 from workbench.results.roster import Authored
 from workbench.results.run import RunRecord
@@ -130,5 +131,7 @@ def as_study(record: StudyRecord) -> Study:
 
 
 def load(folder: str | os.PathLike[str]) -> Study:
-    """Reopens the runs and timing rounds saved in a folder."""
+    """Reopens the runs and timing rounds saved in a folder, or in that of the study with this name."""
+    if not user_path(folder).exists() and listing.named(folder):
+        folder = listing.find(folder).folder
     return as_study(store.load(folder))

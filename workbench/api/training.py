@@ -39,7 +39,8 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[Experiment, bool], None]]:
 
 def carry_out(experiment: Experiment, *, detach: bool = False, progress: bool) -> Study:
     if detach:
-        return as_study(store.read_plan(detached.start(experiment)))
+        detached.start(experiment)
+        return as_study(store.read_plan(experiment.folder))
     with _progress_bar(progress) as show:
         experiment.listener = show
         return as_study(experiment.run())

@@ -60,7 +60,7 @@ def resume(study: StudyArgument, detach: Detach = False, report: ReportFile = No
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(help="A study's folder.")],
+    folder: Annotated[Path, typer.Argument(help="A study's folder, or its name.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path("report.html"),
     title: Annotated[str | None, typer.Option(help="The report's title.")] = None,
     notes: Annotated[
@@ -82,9 +82,10 @@ def report(
 
 
 def _run_called(label: str, study: wb.Study) -> wb.Run:
+    """By its label, or else by its number in the table."""
     try:
-        return study[label]
-    except KeyError:
+        return study[int(label) if label.isdecimal() and label not in study.labels else label]
+    except LookupError:
         raise InputError(f"the study has no run {label!r}. {suggest(label, study.labels)}") from None
 
 

@@ -22,7 +22,7 @@ import pydantic
 STOP_POLL_SECONDS = 0.1
 PULSE_SECONDS = 0.5
 SILENT_SECONDS = 60
-"""A mark that is older than this was left by a process that has died."""
+"""Another host's mark that is older than this was left by a process that has died."""
 
 _MOST_LOSSES = 128
 
@@ -85,12 +85,14 @@ def _path(folder: Path, token: str, suffix: str) -> Path:
 
 
 def _is_alive(activity: Activity, seconds_silent: float) -> bool:
-    if seconds_silent > SILENT_SECONDS:
-        return False
+    is_heard = seconds_silent <= SILENT_SECONDS
     if activity.host != socket.gethostname():
-        return True
+        return is_heard
     try:
-        return psutil.Process(activity.pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(activity.pid)
+        # A silent one may be suspended; or its number may have gone to a process that began after its last word.
+        is_the_same = is_heard or process.create_time() < time.time() - seconds_silent
+        return is_the_same and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
@@ -106,9 +108,9 @@ def running(folder: Path) -> list[Activity]:
     return found
 
 
-def press_stop(folder: Path) -> None:
-    """For all of them. It returns at once."""
-    for activity in running(folder):
+def press_stop(folder: Path, pid: int | None = None) -> None:
+    """For that process, or for all of them. It returns at once."""
+    for activity in [found for found in running(folder) if pid in (None, found.pid)]:
         with contextlib.suppress(FileNotFoundError), _path(folder, activity.token, ".stop").open("ab") as presses:
             presses.write(b".")
 

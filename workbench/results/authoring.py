@@ -7,7 +7,6 @@ from typing import Any
 
 from workbench.errors import InputError, first_line, suggest
 from workbench.files import write_atomically
-from workbench.results import store
 from workbench.results.roster import Authored
 from workbench.results.run import RunRecord
 from workbench.results.study import StudyRecord
@@ -78,22 +77,13 @@ def _stored(folder: Path) -> Authored:
 
 
 def read(study: StudyRecord) -> tuple[Authored, list[str]]:
-    """What its folder holds, and a notice if that is damaged. A run that was made again inherits its name."""
+    """What its folder holds, and a notice if that is damaged."""
     if study.folder is None:
         return study.authored, []
     try:
-        authored = _stored(study.folder)
+        return _stored(study.folder), []
     except (OSError, ValueError) as error:
         return Authored(), [f"{FILE} is damaged and was left out: {first_line(error)}"]
-    present = {run.id for run in study}
-    of_absent_runs = {run_id: name for run_id, name in authored.names.items() if run_id not in present}
-    inherited = {
-        run.id: name
-        for run_id, name in of_absent_runs.items()
-        for run in study
-        if run_id.startswith(store.name_run(run.key))
-    }
-    return authored.model_copy(update={"names": inherited | authored.names}), []
 
 
 def save(study: StudyRecord, changes: Mapping[str, Any]) -> str | None:
@@ -106,11 +96,9 @@ def save(study: StudyRecord, changes: Mapping[str, Any]) -> str | None:
         return None
     try:
         stored = _stored(study.folder)
-        # A name that is taken away may have been inherited, and would be again.
-        cleared = tuple(store.name_run(run.key) for run in study if changes.get("names", {}).get(run.id) == "")
-        present = {run.id for run in study.whole}
-        heirlooms = {run_id: "" for run_id in stored.names if run_id.startswith(cleared) and run_id not in present}
-        merged = amended(amended(stored, {"names": heirlooms}), changes)
+        given = set(changes.get("names", {}).values())
+        taken_over = {run_id: "" for run_id, name in stored.names.items() if name in given}  # from a run not in `study`
+        merged = amended(amended(stored, {"names": taken_over}), changes)
         write_atomically(study.folder / FILE, merged.model_dump_json(indent=1).encode())
     except (OSError, ValueError) as error:
         return f"The title, notes, names and sections were not saved in {study.folder / FILE}: {first_line(error)}"

@@ -30,7 +30,9 @@ class Listed:
 
     @property
     def status(self) -> Literal["running"] | Outcome:
-        return "running" if self.progress else self.manifest.outcome
+        if self.progress:
+            return "running"
+        return "stopped" if self.manifest.owed else self.manifest.outcome
 
     @property
     def date(self) -> str:
@@ -81,17 +83,21 @@ def studies(root: str | os.PathLike[str] | None = None) -> list[Listed]:
     return newest_first(places(root))
 
 
+def named(name: str | os.PathLike[str]) -> list[Listed]:
+    return [study for study in studies() if os.fspath(name) in (study.name, study.folder.name)]
+
+
 def find(folder_or_name: str | os.PathLike[str]) -> Listed:
     if found := look_at(user_path(folder_or_name)):
         return found
     wanted = os.fspath(folder_or_name)
+    namesakes = named(wanted)
+    if len(namesakes) == 1:
+        return namesakes[0]
+    if namesakes:
+        folders = ", ".join(str(study.folder) for study in namesakes)
+        raise InputError(f"{len(namesakes)} studies are named {wanted!r}. Give one's folder: {folders}", field="folder")
     known = studies()
-    named = [study for study in known if wanted in (study.name, study.folder.name)]
-    if len(named) == 1:
-        return named[0]
-    if named:
-        folders = ", ".join(str(study.folder) for study in named)
-        raise InputError(f"{len(named)} studies are named {wanted!r}. Give one's folder: {folders}", field="folder")
     advice = suggest(wanted, [study.name for study in known]) if known else ""
     raise InputError(f"{wanted!r} is neither a study's folder nor its name. {advice}".strip(), field="folder")
 

@@ -19,12 +19,22 @@ FILE = "study.json"
 Outcome = Literal["stopped", "failed", "finished"]
 
 
+class Owed(pydantic.BaseModel):
+    """A configuration of an earlier plan whose run has not ended, and that the present plan lacks."""
+
+    config: dict[str, Any]
+    identity: str
+    key: str
+
+
 class Manifest(pydantic.BaseModel):
     name: str | None = None  # without one, the study goes by its folder's
+    made_as: str | None = None  # the folder's name, unless the user chose the folder. A copy of it has another
     ablation: bool = True  # and not one run of `wb.run`
     configs: list[dict[str, Any]] = pydantic.Field(min_length=1)  # as they were given, in the study's order
     identities: list[str] = []  # of their effective settings
     keys: list[str] = []  # of their runs
+    owed: list[Owed] = []
     impossible: list[tuple[dict[str, Any], str]] = []  # as in a Plan
     registered: list[tuple[Kind, str]] = []  # the user's code that they need, by name alone
     working_dir: str = ""
@@ -62,9 +72,6 @@ class Manifest(pydantic.BaseModel):
         return axes_of(self.configs)
 
     def write(self, folder: Path) -> None:
-        """A lone run that is saved among a study's runs leaves the folder that study's."""
-        if not self.ablation and (earlier := read(folder)) and earlier.ablation:
-            return
         write_atomically(folder / FILE, sealed_json({"format": FORMAT, **self.model_dump(mode="json")}))
 
 

@@ -19,6 +19,7 @@ from workbench import machine
 from workbench.errors import InputError, first_line
 from workbench.files import sealed_json, unsealed_json, user_path, write_atomically
 from workbench.results import activity, journal, manifest
+from workbench.results.manifest import Manifest, Owed
 from workbench.results.run import RunRecord
 from workbench.results.study import Round, StudyRecord
 
@@ -67,6 +68,20 @@ def write_round(folder: Path, entry: Round) -> None:
     write_atomically(folder / "rounds" / f"{entry.id}.json", _document(entry))
 
 
+def write_manifest(folder: Path, plan: Manifest) -> None:
+    """What the folder's last plan left undone stays to be done. A lone run leaves a study's plan as it is."""
+    earlier = manifest.read(folder)
+    if earlier and earlier.ablation:
+        if not plan.ablation:
+            return
+        asked = zip(earlier.configs, earlier.identities, earlier.keys, strict=True)
+        candidates = [*earlier.owed, *(Owed(config=config, identity=one, key=key) for config, one, key in asked)]
+        others = [owed for owed in candidates if owed.identity not in plan.identities]
+        ended = {run.key for run in read_folder(folder, [owed.key for owed in others]) if run.status != "stopped"}
+        plan = plan.model_copy(update={"owed": [owed for owed in others if owed.key not in ended]})
+    plan.write(folder)
+
+
 def read_run(path: Path) -> RunRecord:
     with zipfile.ZipFile(path) as archive:  # which checks each member against its CRC
         if sum(member.file_size for member in archive.infolist()) > LARGEST_UNPACKED:
@@ -105,9 +120,11 @@ def read_folder(folder: Path, keys: Iterable[str] | None = None) -> StudyRecord:
                 notices.append(f"{path.relative_to(folder)} is damaged and was left out: {first_line(error)}")
         return found
 
+    in_training = set()
+
     def read_journal(path: Path) -> RunRecord | None:
-        """None while its run is still training."""
         if path.stem in [found.progress.run_id for found in activity.running(folder)]:
+            in_training.add(path.stem)
             return None
         return journal.read(path)
 
@@ -118,7 +135,8 @@ def read_folder(folder: Path, keys: Iterable[str] | None = None) -> StudyRecord:
     for run in filter(None, interrupted):
         if "steps" in run.stored_tables and (run.id not in by_id or by_id[run.id].status != "ok"):
             by_id[run.id] = run
-    runs = _in_order(_without_superseded(by_id.values()), manifest.read(folder))
+    ended = [run for run in by_id.values() if run.status == "ok" or run.id not in in_training]  # and not continued
+    runs = _in_order(_without_superseded(ended), manifest.read(folder))
     rounds = read_all(["rounds/*.json"], read_round) if runs else []
     return StudyRecord(runs, rounds, folder=folder, notices=notices)
 
@@ -143,7 +161,7 @@ def _without_superseded(runs: Iterable[RunRecord]) -> list[RunRecord]:
     ]
 
 
-def _in_order(runs: list[RunRecord], plan: manifest.Manifest | None) -> list[RunRecord]:
+def _in_order(runs: list[RunRecord], plan: Manifest | None) -> list[RunRecord]:
     """That of the plan, which a study that has grown was not trained in. With any other runs, as they were trained."""
     keys = {run.key for run in runs}
     if plan and len(keys) == len(runs) and keys <= set(plan.keys):

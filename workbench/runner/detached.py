@@ -35,8 +35,8 @@ class _Order:
 _ORDER = pydantic.TypeAdapter(_Order)
 
 
-def start(experiment: Experiment) -> Path:
-    """Returns the study's folder once the study can be seen and stopped there. Bad input is raised here."""
+def start(experiment: Experiment) -> int:
+    """Returns the process's id once the study can be seen and stopped in its folder. Bad input is raised here."""
     folder = experiment.prepare()
     plan = experiment.plan
     order = _Order(
@@ -57,7 +57,7 @@ def start(experiment: Experiment) -> Path:
         reaper.join(activity.STOP_POLL_SECONDS)
     if process.returncode:
         raise RunError(f"the study's process ended with status {process.returncode}; its output is in {folder / LOG}")
-    return folder
+    return process.pid
 
 
 def main() -> None:

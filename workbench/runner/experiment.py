@@ -104,8 +104,10 @@ class Experiment:
     def run(self) -> StudyRecord:
         folder = self.prepare()
         listing.remember(folder)
-        self._manifest = manifest_for(self.plan, self._runs, self._earlier, ablation=self.ablation, fresh=self.fresh)
-        self._manifest.write(folder)
+        self._manifest = manifest_for(self.plan, self._runs, folder, ablation=self.ablation, fresh=self.fresh)
+        if self.more_seconds is not None and self._earlier:  # which may be stopped without undoing anything
+            self._manifest = self._manifest.model_copy(update=self._earlier.model_dump(include={"outcome", "error"}))
+        self._note(self._manifest)
         self._mark = Mark(folder, self._manifest.identities, self.progress)
         with (
             interrupts.ending_gently(self.stop),
@@ -116,14 +118,14 @@ class Experiment:
                 self._wait_and_carry_out()
             except Exception as error:
                 with contextlib.suppress(OSError):  # which may be the error
-                    self._manifest.failed(first_line(error)).write(folder)
+                    self._note(self._manifest.failed(first_line(error)))
                 raise
         return self.study
 
     def _wait_and_carry_out(self) -> None:
         self._report("waiting", changed=False)
         try:
-            while not self.fresh and self._mark.has_forerunner():  # whose runs need not be trained twice
+            while self.ablation and self._mark.has_forerunner():  # whose runs it may take, and must not disturb
                 if self._stop.wait(STOP_POLL_SECONDS):
                     raise StoppedError
             with taking_turn(self._stop):
@@ -153,8 +155,8 @@ class Experiment:
             self.progress.done = self.progress.total
             self._report("finished")
 
-    def _note(self, ended: Manifest) -> None:
-        ended.model_copy(update={"notices": self._notices}).write(self.folder)
+    def _note(self, state: Manifest) -> None:
+        store.write_manifest(self.folder, state.model_copy(update={"notices": self._notices}))
 
     def _report(self, stage: Stage, *, changed: bool = True) -> None:
         progress = self.progress

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workbench.config import identity
 from workbench.files import digest, user_path
-from workbench.results import labels, manifest, store
+from workbench.results import labels, listing, manifest, store
 from workbench.results.listing import ROOT
 from workbench.results.manifest import Manifest
 from workbench.runner.plan import Plan
@@ -28,30 +28,29 @@ def axes_of(plan: Plan) -> list[str]:
 
 
 def existing(plan: Plan, *, ablation: bool) -> Path | None:
-    """Its output_dir; or the study under runs/ that has its name, or that it continues. None if it begins a new one."""
+    """Its output_dir; or the study that has its name, or that it continues. None if it begins a new one."""
     config = plan.runs[0].config
     if config.output_dir:
         return user_path(config.output_dir).resolve()
-    studies = {folder.resolve(): manifest.read(folder) for folder in sorted(ROOT.glob("*/"))}
-    for folder, found in studies.items():
-        if config.study_name == ((found and found.name) or folder.name):
+    plans = {folder: manifest.read(folder) for folder in sorted(listing.places())}
+    originals_first = sorted(plans, key=lambda folder: getattr(plans[folder], "made_as", None) != folder.name)
+    for folder in originals_first:
+        if config.study_name == (getattr(plans[folder], "name", None) or folder.name):
             return folder
 
     own = set(identities(plan))
     axes = set(axes_of(plan))
 
-    def is_continued(found: Manifest) -> bool:
-        """It shares a configuration, and has no axis that the plan lacks."""
-        was_placed_by_hand = any("output_dir" in given for given in found.configs)
-        has_another_name = config.study_name and found.name
-        if was_placed_by_hand or has_another_name or found.ablation != ablation:
-            return False
-        return not own.isdisjoint(found.identities) and axes >= found.axes.keys()
+    def shared_with(found: Manifest | None) -> int:
+        """Its configurations that the plan has too; or 0, if the plan does not continue it."""
+        if not (found and found.made_as and found.ablation == ablation and axes >= found.axes.keys()):
+            return 0
+        if found.name and (config.study_name or own != set(found.identities)):  # only its name lets it grow
+            return 0
+        return len(own & set(found.identities))
 
-    shared = {
-        folder: len(own & {*found.identities}) for folder, found in studies.items() if found and is_continued(found)
-    }
-    return max(shared, key=shared.__getitem__, default=None) or _of_the_first_release(plan, ablation)
+    continued = [folder for folder in originals_first if shared_with(plans[folder])]
+    return max(continued, key=lambda folder: shared_with(plans[folder]), default=_of_the_first_release(plan, ablation))
 
 
 def _of_the_first_release(plan: Plan, ablation: bool) -> Path | None:

@@ -12,7 +12,9 @@ from typing import Any
 
 from workbench.catalog import registry
 from workbench.config import Config
+from workbench.config.identity import WHOLE_STUDY
 from workbench.errors import InputError
+from workbench.results import manifest
 from workbench.results.listing import Listed
 from workbench.results.manifest import Manifest
 from workbench.runner import folders
@@ -27,9 +29,9 @@ def impossible_as_json(plan: Plan) -> list[tuple[dict[str, Any], str]]:
     return [(json.loads(json.dumps(changes, default=str)), reason) for changes, reason in plan.impossible]
 
 
-def manifest_for(
-    plan: Plan, runs: list[PreparedRun], earlier: Manifest | None, *, ablation: bool, fresh: bool
-) -> Manifest:
+def manifest_for(plan: Plan, runs: list[PreparedRun], folder: Path, *, ablation: bool, fresh: bool) -> Manifest:
+    earlier = manifest.read(folder)
+    first = plan.runs[0].config
     configs = [run.given.given() for run in plan.runs]
     keys = [run.key() for run in runs]
     fresh_since = 0.0
@@ -38,7 +40,8 @@ def manifest_for(
     elif earlier and earlier.outcome != "finished" and earlier.keys == keys:
         fresh_since = earlier.fresh_since
     return Manifest(
-        name=plan.runs[0].config.study_name or (earlier.name if earlier else None),
+        name=first.study_name or (earlier.name if earlier else None),
+        made_as=(earlier.made_as if earlier else None) or (None if first.output_dir else folder.name),
         ablation=ablation,
         configs=configs,
         identities=folders.identities(plan),
@@ -65,8 +68,8 @@ def plan_from(configs: list[dict[str, Any]], impossible: list[tuple[dict[str, An
     return dataclasses.replace(plan, impossible=[*impossible, *plan.impossible])
 
 
-def plan_of(study: Listed) -> Plan:
-    """What it was last asked to run."""
+def plan_of(study: Listed, *, with_owed: bool = True) -> Plan:
+    """What it was last asked to run, and what earlier plans left undone."""
     saved = study.manifest
     for kind, name in saved.registered:
         if not registry.has(kind, name):
@@ -76,12 +79,15 @@ def plan_of(study: Listed) -> Plan:
             )
     if missing := [path for path in saved.relative_paths if not os.path.exists(path)]:
         raise InputError(f"{study.name} reads {missing[0]}, which is not here. Continue it from {saved.working_dir}")
-    return plan_from(saved.configs, saved.impossible)
+    if not with_owed:
+        return plan_from(saved.configs, saved.impossible)
+    of_the_study = {name: saved.configs[0].get(name) for name in WHOLE_STUDY}
+    return plan_from([*saved.configs, *(owed.config | of_the_study for owed in saved.owed)], saved.impossible)
 
 
 def ablation_of(study: Listed) -> tuple[Config, dict[str, list[Any]], Design]:
     """The base, axes and design with which `ablate` would continue it, and with more values grow it."""
-    plan = plan_of(study)
+    plan = plan_of(study, with_owed=False)
     base = plan.runs[0].given
     if folders.existing(plan, ablation=True) != study.folder:
         base = base.replace(output_dir=os.path.relpath(study.folder))

@@ -4,6 +4,7 @@ Threads only ever set traits. `with output:` and pyplot are not safe outside the
 """
 
 import contextlib
+import math
 import threading
 import time
 import traceback
@@ -27,6 +28,21 @@ _INTERRUPT_BUTTON = (
     '<button class="bench-copy" data-commandlinker-command="notebook:interrupt-kernel" '
     'title="Interrupts the cell that is waiting, which stops the work">Stop</button>'
 )
+
+DOUBLE_CLICK_SECONDS = 1.5
+
+
+class OnePress:
+    """Takes a double click for one press. A second Stop gives up the checkpoint, so it has to be meant."""
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+        self.pressed_at = -math.inf
+
+    def __call__(self) -> None:
+        if time.monotonic() - self.pressed_at > DOUBLE_CLICK_SECONDS:
+            self.pressed_at = time.monotonic()
+            self._action()
 
 
 class Later:
@@ -94,7 +110,8 @@ class RunBar(widgets.VBox):
         self.failure: Exception | None = None
 
         self.run_button = button("Run", "Runs in the background", self.run, "primary")
-        self.stop_button = button("Stop", "Ends the ranks, and keeps what is finished", self.stop)
+        self._stop_clicked = OnePress(self.stop)
+        self.stop_button = button("Stop", "Ends the ranks, and keeps what is finished", self._stop_clicked)
         self.status = styled(widgets.HTML(), "status")
         self.error = widgets.HTML()
         self._interrupt_button = styled(widgets.HTML(_INTERRUPT_BUTTON), "hidden")
@@ -116,6 +133,7 @@ class RunBar(widgets.VBox):
             self._stop = threading.Event()
             self._done.clear()
         self.failure = None
+        self._stop_clicked.pressed_at = -math.inf
         self.status.value = soft("Starting…")
         self.error.value = ""
         self._enable_buttons(running=True)

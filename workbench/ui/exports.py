@@ -6,6 +6,7 @@ from pathlib import Path
 
 from workbench.api.results import Study
 from workbench.files import digest, write_atomically
+from workbench.results import store
 from workbench.results.trace import chrome_trace
 from workbench.ui.takeaway import Saved, free_path
 
@@ -35,8 +36,10 @@ def trace(study: Study, run_id: str) -> Saved:
 def _choice(study: Study) -> str:
     """What sets the file of a choice of runs and baseline apart from the whole study's, and from any other choice's."""
     words = []
-    if study.hidden:
-        words.append(f"{len(study)}-of-{len(study.whole)}-runs-{digest([run.id for run in study])[:6]}")
+    # The folder may hold more than the study: runs from before it was run afresh, or of values that were taken out.
+    in_all = {*study.whole, *(store.read_folder(study.folder) if study.folder else ())}
+    if len(study) < len(in_all):
+        words.append(f"{len(study)}-of-{len(in_all)}-runs-{digest([run.id for run in study])[:6]}")
     if study.baseline:
         words.append(f"against-{study.number_of(study.baseline)}")
     return "".join(f"-{word}" for word in words)

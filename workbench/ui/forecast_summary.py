@@ -65,7 +65,7 @@ def _tiles(steps: list[Step], figures: dict[str, Any]) -> str:
 
 def _bar(title: str, parts: dict[str, float], quantity: Quantity, scale: float = 0) -> str:
     """A stacked bar over its legend. The full width stands for `scale`, or for the parts' sum if that is more."""
-    parts = {name: size for name, size in parts.items() if size > 0}
+    parts = {name: size for name, size in parts.items() if size > 1e-9 * sum(parts.values())}  # less is rounding
     full_width = max(scale, sum(parts.values()))
     boxes = []
     legend = []

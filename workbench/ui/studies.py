@@ -39,7 +39,7 @@ class _Row(widgets.HBox):
         self.show(study)
 
     def _button(self, text: str, tooltip: str, action: Callable[[Listed], None]) -> Any:
-        return shell.button(text, tooltip, lambda: action(self.study))
+        return shell.button(text, tooltip, background.OnePress(lambda: action(self.study)))
 
     def show(self, study: Listed) -> None:
         self.study = study

@@ -38,7 +38,7 @@ class StudyBar(background.RunBar):
         self._results = results
         self._draw = draw
         self._latest: Experiment | None = None  # whose study is the last of the history
-        self._followed: Path | None = None  # the folder of a detached study
+        self._followed: tuple[Path, int] | None = None  # the folder and the process of a detached study
         self._is_closed = False
         self._progress_shown_at = 0.0
         self._results_shown_at = 0.0
@@ -79,7 +79,7 @@ class StudyBar(background.RunBar):
 
     def _stop_study(self) -> None:
         if self._followed and not self._is_closed:
-            activity.press_stop(self._followed)
+            activity.press_stop(*self._followed)
         elif experiment := self.experiment:
             experiment.stop()
             self.status.value = progress_html(experiment.progress)
@@ -110,7 +110,7 @@ class StudyBar(background.RunBar):
         self.more.disabled = True
         try:
             if detach and not stop.is_set():
-                study = self._follow(detached.start(experiment), stop, keep)
+                study = self._follow(experiment, stop, keep)
             else:
                 study = self._run_here(experiment, stop, keep)
         finally:
@@ -139,14 +139,17 @@ class StudyBar(background.RunBar):
                 stop.set()
 
     def _follow(
-        self, folder: Path, stop: threading.Event, keep: Callable[[StudyRecord, activity.Stage], None]
+        self, experiment: Experiment, stop: threading.Event, keep: Callable[[StudyRecord, activity.Stage], None]
     ) -> StudyRecord:
-        self._followed = folder
+        pid = detached.start(experiment)
+        folder = experiment.folder
+        self._followed = (folder, pid)
         if stop.is_set() and not self._is_closed:  # pressed while its process was starting
-            activity.press_stop(folder)
+            activity.press_stop(folder, pid)
         revision = 0
         try:
-            while (progress := listing.find(folder).progress) and not self._is_closed:
+            while (own := [found for found in activity.running(folder) if found.pid == pid]) and not self._is_closed:
+                progress = own[0].progress
                 self._show_progress(progress)
                 if progress.revision != revision and progress.stage != "timing":  # which drawing would disturb
                     revision = progress.revision
@@ -156,11 +159,11 @@ class StudyBar(background.RunBar):
             self._followed = None
         study = store.read_plan(folder)
         keep(study, "finished")
-        ended = listing.find(folder)
-        if ended.status == "stopped":
+        ended = listing.find(folder).manifest
+        if ended.outcome == "stopped":
             stop.set()
-        elif ended.status == "failed" and all(run.status != "failed" for run in study):
-            raise RunError(f"{ended.manifest.error}; the traceback is in {folder / detached.LOG}")
+        elif ended.outcome == "failed" and all(run.status != "failed" for run in study):
+            raise RunError(f"{ended.error}; the traceback is in {folder / detached.LOG}")
         return study
 
     def _show_progress(self, progress: Progress) -> None:
