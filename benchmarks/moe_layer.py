@@ -32,10 +32,10 @@ in_products = [0.0]
 def timed(product: Callable) -> Callable:
     """Counts only the experts' products: the router's is overhead."""
 
-    def call(blas: object, x: np.ndarray, weight: np.ndarray, *rest: object) -> None:
+    def call(*arguments: object) -> None:
         start = time.perf_counter()
-        product(blas, x, weight, *rest)
-        if len(weight) > 1:  # a stack of experts
+        product(*arguments)
+        if any(np.ndim(argument) == 3 and len(argument) > 1 for argument in arguments):  # a stack of experts
             in_products[0] += time.perf_counter() - start
 
     return call
@@ -75,8 +75,8 @@ def plain_loop(moe: Moe) -> Callable:
     return forward
 
 
-linear._forward = timed(linear._forward)
-linear._backward = timed(linear._backward)
+linear._times_weight = timed(linear._times_weight)
+linear._add_weight_gradient = timed(linear._add_weight_gradient)
 for shape in ((1024, 32, 8, 512), (128, 16, 2, 64)):
     moe = block(*shape)
     x = paddle.randn([1024, shape[0]])

@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pandas as pd
+
 import workbench as wb
 from workbench import protocol
 
@@ -59,6 +61,12 @@ def exchange_time() -> None:
         print(f"{name:16} emulated {a * 1e3:6.1f} ms, throttled {b * 1e3:6.1f} ms: {a / b - 1:+.1%}", flush=True)
 
 
+def exposed(run: wb.Run) -> pd.Series:
+    """Seconds of the exchanges after warm-up, over all ranks, by pass."""
+    calls = run.table("calls").query("step > 1 and purpose in ('dispatch', 'combine', 'routing')")
+    return calls.groupby("pass")["exposed"].sum()
+
+
 def overlap() -> None:
     # Experts as heavy as attention and the shared expert together, so that each exchange has compute to hide behind.
     shape = {"hidden_size": 256, "num_experts": 8, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 128}
@@ -66,20 +74,15 @@ def overlap() -> None:
     for kind, link in (("emulated", "800Mbit/s+20us"), ("throttled", None)):
         if not link:
             throttle(1600)
-        plain, overlapped = wb.ablate(base.replace(link=link), dual_batch_overlap=[False, True], fresh=True).comparisons
-        exposed = [
-            row.run.table("calls").query("step > 1 and purpose in ('dispatch', 'combine', 'routing')")["exposed"].sum()
-            / (2 * 4)  # ranks, steps
-            for row in (plain, overlapped)
-        ]
-        phases = [row.timing.phases for row in (plain, overlapped)]
-        print(
-            f"{kind}: exchanges are {exposed[0] / plain.run.steps['seconds'][1:].mean():.0%}",
-            f"of a {plain.timing.step_seconds:.2f} s step;",
-            f"overlap hides {1 - exposed[1] / exposed[0]:.0%} of them; {overlapped.speedup}; parity {overlapped.parity}",
-            *({name: round(value, 3) for name, value in own.items()} for own in phases),
-            flush=True,
-        )
+        for micro_batches in (1, 2):
+            config = base.replace(link=link, micro_batches=micro_batches)
+            plain, *others = wb.ablate(config, overlap=["none", "halves", "paired"], fresh=True).comparisons
+            share = exposed(plain.run).sum() / plain.run.steps["seconds"][1:].sum() / 2  # ranks
+            print(f"{kind}, {micro_batches} micro-batch(es): exchanges are {share:.0%} of the step")
+            for row in others:
+                hidden = 1 - exposed(row.run).sum() / exposed(plain.run).sum()
+                by_pass = (1 - exposed(row.run) / exposed(plain.run)).round(2).to_dict()
+                print(f"  {row.label} hides {hidden:.0%}, {by_pass}; {row.speedup}; parity {row.parity}", flush=True)
     throttle(None)
 
 

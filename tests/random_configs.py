@@ -1,6 +1,6 @@
 """Seeded random valid Configs on the presets, each against its one-rank, unfused twin.
 
-The tests take a few. For more: python tests/random_configs.py 200
+The tests take a few. For more: python tests/random_configs.py 200 [bfloat16]
 """
 
 import collections
@@ -31,7 +31,7 @@ SOMETIMES = {
     ],
     "tensor_parallel_degree": [2, 2, 4], "pipeline_parallel_degree": [2, 2, 3, 4], "expert_parallel_degree": [1, 2],
     "sequence_parallel": [True], "partial_send_recv": [False], "tensor_parallel_output": [False], "sharding": ["stage1"],
-    "dispatch": list(DISPATCHERS), "capacity_factor": [1.0, 2.0], "dual_batch_overlap": [True], "link": ["10GbE"],
+    "dispatch": list(DISPATCHERS), "capacity_factor": [1.0, 2.0], "overlap": ["halves", "paired"], "link": ["10GbE"],
     "micro_batches": [2, 3], "share_prompt": [False], "packing": [False], "recompute": [True],
     "precompute_reference": [True],
     "lora": [True], "hidden_dropout": [0.1], "weight_decay": [0.1], "max_grad_norm": [0.0], "max_seq_len": [48],
@@ -41,10 +41,10 @@ SOMETIMES = {
 }  # fmt: skip
 
 
-def draw(seed, steps=3):
+def draw(seed, steps=3, dtype=None):
     rng = random.Random(seed)
     while True:
-        values = {name: rng.choice(options) for name, options in CHOICES.items()} | {"max_steps": steps}
+        values = {name: rng.choice(options) for name, options in CHOICES.items()} | {"max_steps": steps, "dtype": dtype}
         extras = {name: rng.choice(options) for name, options in SOMETIMES.items() if rng.random() < 0.35}
         try:
             config = wb.Config(**values, **extras)
@@ -64,7 +64,8 @@ def verdict(config, folder):
 
 if __name__ == "__main__":
     verdicts, noise = collections.Counter(), collections.defaultdict(list)
-    configs = [draw(seed, steps=10) for seed in range(int(sys.argv[1]))]
+    count, *dtype = sys.argv[1:]
+    configs = [draw(seed, 10, *dtype) for seed in range(int(count))]
     for config in sorted(configs, key=lambda config: config.ranks):
         with tempfile.TemporaryDirectory() as folder:
             found = verdict(config, folder)

@@ -185,6 +185,10 @@ class Span(NamedTuple):
     end: float
 
 
+HELD_BACK = "weight gradients"
+"""The name on a timeline of the part of backward that `overlap="paired"` puts off. Its time counts as backward's."""
+
+
 class Phase(NamedTuple):
     name: str
     start: float
@@ -320,9 +324,12 @@ class KernelTimed:
 @dataclasses.dataclass(frozen=True)
 class RatesMeasured:
     bytes_per_second: float
-    flops: float
+    flops: float  # of float32 products, as the kernels make them
     threads: int
     implementations: dict[str, str]
+    bfloat16_flops: float
+    flops_by_library: dict[str, float]  # in float32
+    routines: dict[str, str]  # that the kernels use, by dtype
 
 
 @dataclasses.dataclass(frozen=True)

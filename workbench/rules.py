@@ -14,7 +14,7 @@ from workbench.catalog.kernels import EXPERTS, JOINS, KERNEL_OF_TOGGLE, KERNELS,
 from workbench.catalog.losses import LOSSES, PADDLENLP_LOSSES
 from workbench.catalog.registry import USER_KERNELS
 from workbench.catalog.user_code import UserCode
-from workbench.config import Config
+from workbench.config import Config, kernel_choice
 from workbench.errors import ImpossibleError, InputError, impossible, refuse
 from workbench.topology.grid import Grid
 from workbench.weights.describe import idle_overrides, paddlenlp_gap, read_architecture
@@ -26,7 +26,7 @@ Refusals = Iterator[tuple[str, str]]
 """A setting, and what is wrong with its effective value, with a fix."""
 
 _OF_DISPATCH = (
-    "dispatch", "capacity_factor", "dual_batch_overlap", "expert_parallel_degree",
+    "dispatch", "capacity_factor", "overlap", "dual_batch_overlap", "expert_parallel_degree",
     *(kernel.toggle.name for kernel in KERNELS.values() if kernel.toggle and kernel.only_in == EXPERTS),
 )  # fmt: skip
 
@@ -34,6 +34,7 @@ _OF_DISPATCH = (
 _PADDLENLP_LIMITS: dict[str, tuple[Any, str]] = {
     "ranks": (1, "its parallel layers need NCCL"),
     "device": ("cpu", "it is run here in one CPU process"),
+    "dtype": ("float32", "Paddle has no bfloat16 matrix product on a CPU"),
     "micro_batches": (1, "it would average over micro-batches and not over pairs"),
     "share_prompt": (True, "its rows always share the prompt"),
     "lora": (False, "it is run here with all weights trained"),
@@ -166,9 +167,7 @@ def unavailable(c: Config) -> dict[str, str]:
 
 def _refused_by_machine(c: Config) -> Refusals:
     if c.dtype == "float16":
-        yield "dtype", "needs loss scaling, which is not implemented; use float32, or bfloat16 on a GPU"
-    if c.dtype == "bfloat16" and c.device == "cpu":
-        yield "dtype", "Paddle has no bfloat16 matrix product on CPU; use float32 (bfloat16 files are widened)"
+        yield "dtype", "needs loss scaling, which is not implemented; use float32 or bfloat16"
     if c.device == "gpu" and c.backend == "mpi":
         yield "backend", "the MPI library here cannot read GPU memory; use paddle"
     if c.hosts and c.backend == "paddle":
@@ -301,6 +300,28 @@ def _adjustments(given: Config, model: Architecture, unused: Collection[str]) ->
         )
 
 
+def _overlap(given: Config) -> Iterator[tuple[dict[str, Any], str | None]]:
+    """Makes `overlap` and `dual_batch_overlap` agree.
+
+    Where they contradict each other, the older name decides: a program that knows only that one may change it in a run's
+    effective values, which hold both.
+    """
+    overlap = given.overlap
+    linear = kernel_choice(given, "linear")
+    notice = None
+    if given.dual_batch_overlap and overlap == "paired":
+        raise impossible("dual_batch_overlap", True, "means overlap='halves', and overlap is 'paired'. Leave it out")
+    if "dual_batch_overlap" in given.model_fields_set and overlap != "paired":
+        overlap = "halves" if given.dual_batch_overlap else "none"
+    if "overlap" in given.model_fields_set and overlap != given.overlap:
+        notice = (
+            f"overlap is {overlap}, and not {given.overlap}, since dual_batch_overlap is {given.dual_batch_overlap}."
+        )
+    elif overlap == "paired" and (given.fused if linear is None else linear) is not True:
+        notice = "No weight's gradient is held back for overlap: only the built-in fused linear kernel can do that."
+    yield {"overlap": overlap, "dual_batch_overlap": overlap == "halves"}, notice
+
+
 def _architecture_of(c: Config) -> Architecture:
     return read_architecture(find_model(c.model).config, c.model_overrides, c.model)
 
@@ -340,11 +361,12 @@ def resolve(given: Config, architecture: Architecture | None = None) -> Resolved
     notices = []
     if given.fused and given.trainer == "native":
         notices += [f"{toggle} is off: {reason}." for toggle, reason in unavailable(given).items()]
-    for adjusted, notice in _adjustments(given, model, unused):
+    for adjusted, notice in chain(_adjustments(given, model, unused), _overlap(given)):
         values |= adjusted
-        notices.append(notice)
+        if notice:
+            notices.append(notice)
     c = Config(**values | dict.fromkeys(unused))
-    if c.expert_parallel_degree == 1 and given.model_fields_set & {"dispatch", "dual_batch_overlap"}:
+    if c.expert_parallel_degree == 1 and given.model_fields_set & {"dispatch", "overlap", "dual_batch_overlap"}:
         holding_down = {
             "ranks": c.ranks == c.pipeline_parallel_degree,
             "expert_parallel_degree": given.expert_parallel_degree,

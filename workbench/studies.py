@@ -44,9 +44,9 @@ STUDIES: dict[str, Recipe] = {
     ),
     "overlap": Recipe(
         "Overlapping the exchange",
-        "How much of the exchange can hide behind the other half of the batch?",
+        "How much of the exchange can hide behind the other half of the batch, or behind another pass?",
         Config(ranks=2, link="400Mbit/s+50us", pairs_per_step=16, max_steps=4),
-        {"dual_batch_overlap": [False, True]},
+        {"overlap": ["none", "halves", "paired"]},
     ),
     "fusions": Recipe(
         "Fused kernels, one after another",

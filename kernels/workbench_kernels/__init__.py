@@ -12,5 +12,7 @@ If that row has a toggle, also:
 - Optionally `gpu`, with the same signature again, and `ON_GPU`, one line for a run's record that says what it is.
   Without them, a GPU runs `plain`.
 
+If it `follows` another operation's toggle, it has only `fused` besides.
+
 In backward code, `dy` is the loss's gradient with respect to the result, and `dx` or `d_x` that with respect to x.
 """

@@ -1,75 +1,41 @@
-"""Single-threaded `sgemm`, callable from compiled code.
+"""Single-threaded matrix products, callable from compiled code.
 
-The kernels divide products among Numba's threads themselves, so one pool does all the work and
-no BLAS pool spins against it. Paddle's MKL is taken where there is one (level with OpenBLAS on
-large products, up to twice as fast on the small ones of experts and attention), else SciPy's
-OpenBLAS. The choice is by rule and not by a timing, so that results repeat bit for bit.
+The kernels divide products among Numba's threads themselves, so one pool does all the work and no library's pool spins
+against it. Both inputs are float32, or both are bfloat16. Sums and results are always float32.
 """
 
-import ctypes
-import functools
-import os
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-import paddle
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import get_cython_function_address, intrinsic
+from numba.extending import intrinsic
 
+from ._bfloat16 import as_float32
 from ._buffers import Array
 from ._jit import f32, serial, share
+from ._routines import FORTRAN_SGEMM, GET_THREADS, ONEDNN_BFLOAT16_GEMM, ONEDNN_SGEMM, SET_THREADS, Blas
 
-Blas = Array
-"""Addresses of `sgemm` and of MKL's per-thread thread limit (or 0). They are passed as arguments,
-because Numba cannot cache code with an address built in."""
+NN, NT, TN = 0, 1, 2
+"""The forms of a product: a @ b, a @ b.T and a.T @ b."""
 
-_MKL = Path(paddle.__file__).parent / "libs" / "libmklml_intel.so"
-
-
-def _mkl_is_fast() -> bool:
-    if not _MKL.exists():
-        return False
-    on_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return not on_amd or os.environ.get("MKL_DEBUG_CPU_TYPE") == "5"
+_TRANSPOSED, _AS_IS = ord("T"), ord("N")
 
 
-@functools.cache
-def openblas() -> Blas:
-    """SciPy's OpenBLAS, limited to one thread."""
-    import scipy.linalg.cython_blas  # noqa: F401  (loads the library)
-    from threadpoolctl import ThreadpoolController
-
-    ThreadpoolController().select(prefix="libscipy_openblas").limit(limits=1)
-    return np.array([get_cython_function_address("scipy.linalg.cython_blas", "sgemm"), 0])
-
-
-@functools.cache
-def fastest() -> Blas:
-    """The library that the kernels use on this machine."""
-    if not _mkl_is_fast():
-        return openblas()
-    mkl = ctypes.CDLL(str(_MKL))
-    functions = mkl.sgemm_, mkl.MKL_Set_Num_Threads_Local
-    return np.array([ctypes.cast(function, ctypes.c_void_p).value for function in functions])
-
-
-def name() -> str:
-    _, mkl_thread_limit = fastest()
-    return "MKL" if mkl_thread_limit else "OpenBLAS"
+def _call(builder: Any, address: Any, arguments: list[Any]) -> Any:
+    kind = ir.FunctionType(ir.IntType(32), [argument.type for argument in arguments])
+    return builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
 @intrinsic
-def _limit_threads(_context: Any, _address: Any, _count: Any) -> Any:
-    """Calls the function at an address that limits MKL's threads for this thread. Returns the limit before."""
+def _call_c(_context: Any, _address: Any, values: Any) -> Any:
+    """Calls the function at an address with a tuple's values. Returns its int, which is garbage if it has none."""
 
     def build(_target: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(32)])
-        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), [args[1]])
+        return _call(builder, args[0], cgutils.unpack_tuple(builder, args[1]))
 
-    return numba.int32(numba.int64, numba.int32), build
+    return numba.int32(numba.int64, values), build
 
 
 @intrinsic
@@ -84,53 +50,62 @@ def _call_fortran(_context: Any, _address: Any, values: Any) -> Any:
             else builder.bitcast(cgutils.alloca_once_value(builder, value), pointer)
             for kind, value in zip(values, cgutils.unpack_tuple(builder, args[1]), strict=True)
         ]
-        kind = ir.FunctionType(ir.VoidType(), [pointer] * len(references))
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), references)
+        _call(builder, args[0], references)
 
     return numba.void(numba.int64, values), build
 
 
-_TRANSPOSED, _AS_IS = ord("T"), ord("N")
-
-
 @serial
-def _sgemm(blas: Blas, transposed: Any, sizes: Any, a: Any, b: Any, beta: float, c: Any) -> None:
-    """c = a @ b + beta * c. Each matrix is (address, row stride); `transposed` says it of a and of b.
+def _gemm(blas: Blas, onednn_gemm: int, form: int, sizes: Any, a: Any, b: Any, beta: float, c: Any) -> None:
+    """c = (a times b) + beta * c, by that function of oneDNN's, or with 0 by Fortran's.
 
-    BLAS is column-major, so it is asked for c.T = b.T @ a.T, with the operands swapped.
+    Each matrix is (address, row stride).
     """
     rows, columns, depth = sizes
-    sgemm, thread_limit = blas[0], blas[1]
-    threads_before = _limit_threads(thread_limit, np.int32(1)) if thread_limit else np.int32(0)
-    form_a = np.uint8(_TRANSPOSED if transposed[0] else _AS_IS)
-    form_b = np.uint8(_TRANSPOSED if transposed[1] else _AS_IS)
-    _call_fortran(
-        sgemm,
-        (
-            form_b, form_a, np.int32(columns), np.int32(rows), np.int32(depth), f32(1.0),
-            b[0], np.int32(b[1]), a[0], np.int32(a[1]), f32(beta), c[0], np.int32(c[1]),
-        ),
-    )  # fmt: skip
-    if thread_limit:
-        _limit_threads(thread_limit, threads_before)
+    form_a = np.int32(_TRANSPOSED if form == TN else _AS_IS)
+    form_b = np.int32(_TRANSPOSED if form == NT else _AS_IS)
+    threads_before = _call_c(blas[GET_THREADS], ()) if blas[GET_THREADS] else 1
+    if threads_before > 1:
+        _call_c(blas[SET_THREADS], (np.int32(1),))
+    status = 0
+    if onednn_gemm:
+        status = _call_c(onednn_gemm, (form_a, form_b, rows, columns, depth, f32(1.0), *a, *b, f32(beta), *c))
+    else:  # which is column-major, and so is asked for c.T = b.T @ a.T
+        _call_fortran(
+            blas[FORTRAN_SGEMM],
+            (
+                np.uint8(form_b), np.uint8(form_a), np.int32(columns), np.int32(rows), np.int32(depth), f32(1.0),
+                b[0], np.int32(b[1]), a[0], np.int32(a[1]), f32(beta), c[0], np.int32(c[1]),
+            ),
+        )  # fmt: skip
+    if threads_before > 1:
+        _call_c(blas[SET_THREADS], (np.int32(threads_before),))
+    if status:
+        raise MemoryError("oneDNN could not multiply two matrices")
 
 
 @serial
 def _matrix(array: Array) -> tuple[Any, int]:
-    """A float32 matrix's address, and its row stride in elements, which BLAS wants at least a row long."""
-    return np.uint64(array.ctypes.data), max(array.strides[0] // 4, array.shape[1], 1)
-
-
-NN, NT, TN = 0, 1, 2
-"""The forms of a product: a @ b, a @ b.T and a.T @ b."""
+    """A matrix's address, and its row stride in elements, which BLAS wants at least a row long."""
+    return np.uint64(array.ctypes.data), max(array.strides[0] // array.itemsize, array.shape[1], 1)
 
 
 @serial
 def multiply(blas: Blas, a: Array, b: Array, c: Array, form: int, beta: float) -> None:
     """c = (a times b, in that `form`) + beta * c, on this thread. Rows may be strided, columns may not."""
-    if c.size:
-        sizes = c.shape[0], c.shape[1], a.shape[0 if form == TN else 1]
-        _sgemm(blas, (form == TN, form == NT), sizes, _matrix(a), _matrix(b), beta, _matrix(c))
+    if not c.size:
+        return
+    sizes = c.shape[0], c.shape[1], a.shape[0 if form == TN else 1]
+    if a.itemsize == 2 and blas[ONEDNN_BFLOAT16_GEMM]:
+        _gemm(blas, blas[ONEDNN_BFLOAT16_GEMM], form, sizes, _matrix(a), _matrix(b), beta, _matrix(c))
+    else:  # the product of two bfloat16 is exact in float32, so widening them changes nothing
+        _multiply_float32(blas, as_float32(a), as_float32(b), c, form, sizes, beta)
+
+
+@serial
+def _multiply_float32(blas: Blas, a: Array, b: Array, c: Array, form: int, sizes: Any, beta: float) -> None:
+    """A function of its own, because Numba frees a local array once its address has been taken, but not an argument."""
+    _gemm(blas, blas[ONEDNN_SGEMM], form, sizes, _matrix(a), _matrix(b), beta, _matrix(c))
 
 
 @serial

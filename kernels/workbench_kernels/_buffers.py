@@ -1,5 +1,7 @@
 """NumPy views of Paddle's CPU tensors, and what a `PyLayer` needs around them."""
 
+import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +12,18 @@ from paddle import Tensor
 
 Array = NDArray[Any]
 
-_TYPES = {paddle.float32: "<f4", paddle.float64: "<f8", paddle.int32: "<i4", paddle.int64: "<i8"}
+_TYPES = {paddle.float32: np.float32, paddle.float64: np.float64, paddle.int32: np.int32, paddle.int64: np.int64}
+_TYPES[paddle.bfloat16] = np.uint16  # its bits, since Numba has no such type
+
+_CPU = paddle.CPUPlace()
+_LARGE = 2**16  # elements
+_CACHE_LINE = 64  # bytes
 
 
-class _Memory:
-    """Becomes the array's base, and so keeps the tensor alive as long as the array."""
+class _Memory(ctypes.c_char * 2**46):  # type: ignore[misc]
+    """All that lies behind an address. As an array's base, it keeps the `tensor` alive as long as the array."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "typestr": _TYPES[tensor.dtype],
-            "version": 3,
-        }
+    __slots__ = ("tensor",)
 
 
 def view(tensor: Tensor) -> Array:
@@ -34,7 +34,9 @@ def view(tensor: Tensor) -> Array:
         return np.empty(tensor.shape, _TYPES[tensor.dtype])
     if not tensor.is_contiguous():
         tensor = tensor.detach().contiguous()
-    return np.asarray(_Memory(tensor))
+    memory = _Memory.from_address(tensor.data_ptr())
+    memory.tensor = tensor
+    return np.ndarray(tensor.shape, _TYPES[tensor.dtype], memory)
 
 
 def floats(tensor: Tensor) -> Array:
@@ -44,22 +46,23 @@ def floats(tensor: Tensor) -> Array:
     return view(tensor)
 
 
+def weights(tensor: Tensor) -> Array:
+    """`floats` for a matrix of weights, which may also be bfloat16."""
+    return view(tensor) if tensor.dtype == paddle.bfloat16 else floats(tensor)
+
+
 def empty(shape: Sequence[int]) -> tuple[Tensor, Array]:
     """A new float32 tensor, and the array through which compiled code fills it."""
-    tensor = paddle.empty(list(shape), "float32")
-    return tensor, view(tensor)
-
-
-def gradient_buffer(parameter: Tensor) -> tuple[Tensor | None, Array]:
-    """Returns what backward should hand to autograd for a parameter, and the array to add its gradient to.
-
-    A leaf whose `.grad` exists is added to in place, and autograd is handed None.
-    """
-    existing = parameter.grad if parameter.is_leaf else None
-    if existing is not None and existing._is_initialized() and existing.is_contiguous():
-        return None, floats(existing)
-    fresh = paddle.zeros(parameter.shape, "float32")
-    return fresh, view(fresh)
+    size = math.prod(shape)
+    if size < _LARGE:
+        tensor = paddle._C_ops.empty(list(shape), paddle.float32, _CPU)  # paddle.empty takes five times as long
+        return tensor, view(tensor)
+    # Paddle asks for whole pages, and glibc cannot fit such a request into the hole that an equal one has left.
+    # A library's sums can depend on the alignment, so that is fixed.
+    spacious = np.empty(size + _CACHE_LINE // 4, np.float32)
+    start = -spacious.ctypes.data % _CACHE_LINE // 4
+    array = spacious[start : start + size].reshape(shape)
+    return paddle.base.core.eager.Tensor(value=array, place=_CPU, zero_copy=True), array
 
 
 def trainable(*inputs: Tensor | None) -> list[bool]:

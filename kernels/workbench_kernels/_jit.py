@@ -21,11 +21,15 @@ _PRANGE_ONLY = dict.fromkeys(
 )
 
 prange: Any = numba.prange
-threads: Callable[[], int] = numba.get_num_threads
 f32 = np.float32
 
 NO_SCORE = f32(-3e38)
 """Below any real score. It is finite, since a running softmax subtracts it from itself, and -inf would give NaN."""
+
+
+def threads() -> int:
+    """Among how many a kernel shares its work. Asking Numba's pool would take two locks for each call."""
+    return numba.config.NUMBA_NUM_THREADS
 
 
 def serial(function: Callable[..., Any]) -> Any:

@@ -22,10 +22,11 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from . import _blas
-from ._blas import NN, NT, TN, Blas, multiply
+from . import _routines
+from ._blas import NN, NT, TN, multiply
 from ._buffers import Array, empty, floats, only, require, trainable
 from ._jit import NO_SCORE, exp, exp_in_place, f32, inlined, largest, prange, serial, threaded, threads
+from ._routines import Blas
 from ._samples import Case, normal
 
 QUERIES, KEYS = 48, 384
@@ -388,7 +389,7 @@ class _Attention(PyLayer):
         ctx.tiles = tiles
         ctx.scale = f32(scale)
         ctx.wanted = trainable(q, k, v)
-        inputs = _blas.fastest(), queries, floats(k), floats(v), tiles, ctx.scale
+        inputs = _routines.chosen(), queries, floats(k), floats(v), tiles, ctx.scale
         _forward(threads(), (*inputs, _grouped(buffer, k.shape[1]), ctx.statistics, threads()))
         ctx.save_for_backward(q, k, v, out)
         return out
@@ -404,7 +405,7 @@ class _Attention(PyLayer):
         )
         dk_parts = np.empty((threads(), *k.shape), f32)
         dv_parts = np.empty((threads(), *v.shape), f32)
-        inputs = _blas.fastest(), queries, floats(k), floats(v), ctx.tiles, ctx.scale
+        inputs = _routines.chosen(), queries, floats(k), floats(v), ctx.tiles, ctx.scale
         _backward(threads(), (*inputs, outputs, ctx.statistics, d_outputs, d_queries, dk_parts, dv_parts))
         dk_parts.sum(axis=0, out=dk_buffer)
         dv_parts.sum(axis=0, out=dv_buffer)

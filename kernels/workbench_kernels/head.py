@@ -10,25 +10,33 @@ Follows: Wijmans et al. 2024, Cut Your Losses in Large-Vocabulary Language Model
 the vocabulary scores 0, so results for shards of a vocabulary can be merged. Since the loss comes afterwards, any loss
 works.
 
-Fused: only the chosen rows are projected, a tile of the vocabulary at a time, and backward computes the tiles again.
-Tokens x vocabulary is never held.
+Fused: only the chosen rows are projected, a tile of the vocabulary at a time. The first tiles are kept, up to a fixed
+size, and backward computes the others again.
 """
 
-from typing import Any
+import functools
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from . import _blas
-from ._blas import NN, NT, TN, Blas, multiply
-from ._buffers import Array, empty, floats, gradient_buffer, only, require, trainable
+from . import _routines
+from ._bfloat16 import in_type_of, with_rounded_inputs
+from ._blas import NN, NT, TN, multiply
+from ._buffers import Array, empty, floats, only, require, trainable, weights
+from ._gradients import gradient_buffer
 from ._jit import NO_SCORE, exp, exp_in_place, f32, largest, prange, serial, share, threaded, threads
+from ._routines import Blas
 from ._samples import Case, normal
 
 TOKENS, WORDS = 1024, 1024
 """The size of a tile of logits."""
+
+KEPT_LOGITS = 2**24
+"""At most so many wait for backward: 64 MiB. The catalog's cost has the same figure."""
 
 
 def summarise(logits: Tensor, labels: Array) -> Tensor:
@@ -47,7 +55,8 @@ def summarise(logits: Tensor, labels: Array) -> Tensor:
 
 
 def plain(hidden: Tensor, weight: Tensor, rows: Array, labels: Array, scale: float) -> Tensor:
-    logits = paddle.matmul(hidden if scale == 1 else hidden * scale, weight, transpose_y=True)
+    project = functools.partial(paddle.matmul, transpose_y=True)
+    logits = with_rounded_inputs(project, hidden if scale == 1 else hidden * scale, weight)
     return summarise(paddle.gather(logits, paddle.to_tensor(rows)), labels)
 
 
@@ -55,7 +64,8 @@ def fused(hidden: Tensor, weight: Tensor, rows: Array, labels: Array, scale: flo
     fits = hidden.shape[1:] == weight.shape[1:] and len(rows) == len(labels)
     require(fits, "hidden, weight, rows and labels do not fit each other")
     picked = paddle.gather(hidden, paddle.to_tensor(rows))
-    return _Head.apply(picked if scale == 1 else picked * scale, weight, labels.astype(np.int64))
+    room = KEPT_LOGITS if paddle.is_grad_enabled() else 0
+    return _Head.apply(picked if scale == 1 else picked * scale, weight, labels.astype(np.int64), room)
 
 
 ON_GPU = "chunked Paddle"
@@ -80,9 +90,30 @@ def sample(tokens: int, hidden: int, vocab: int, **_: int) -> Case:
     return Case([x, weight], lambda version: version(x, weight, rows, labels, 1.0)[:, :2], "compute", flops)
 
 
+class _Kept(NamedTuple):
+    """Each thread's first tiles, as exp(logit - shift)."""
+
+    exponentials: Array  # [threads, tiles, targets * WORDS]
+    shifts: Array  # [threads, tiles, targets]
+
+    @classmethod
+    def within(cls, room: int, targets: int, words: int) -> "_Kept":
+        tiles = min(room // (threads() * max(targets, 1) * WORDS), math.ceil(words / (threads() * WORDS)))
+        return cls(np.empty((threads(), tiles, targets * WORDS), f32), np.empty((threads(), tiles, targets), f32))
+
+
 @serial
 def _forward_part(
-    part: int, blas: Blas, x: Array, w: Array, labels: Array, label_logit: Array, row_max: Array, row_sum: Array
+    part: int,
+    blas: Blas,
+    x: Array,
+    w: Array,
+    labels: Array,
+    kept: Array,
+    shifts: Array,
+    label_logit: Array,
+    row_max: Array,
+    row_sum: Array,
 ) -> None:
     """One thread's run of the vocabulary, against all the targets x [targets, hidden].
 
@@ -91,11 +122,13 @@ def _forward_part(
     """
     scratch = np.empty(min(TOKENS, len(x)) * WORDS, f32)
     begin, end = share(len(w), part, len(row_max))
-    for lo in range(begin, end, WORDS):
+    for tile, lo in enumerate(range(begin, end, WORDS)):
         hi = min(lo + WORDS, end)
+        is_kept = tile < kept.shape[1]
         for first in range(0, len(x), TOKENS):
             tokens = x[first : first + TOKENS]
-            logits = scratch[: len(tokens) * (hi - lo)].reshape((len(tokens), hi - lo))
+            room = kept[part, tile][first * (hi - lo) :] if is_kept else scratch
+            logits = room[: len(tokens) * (hi - lo)].reshape((len(tokens), hi - lo))
             multiply(blas, tokens, w[lo:hi], logits, NT, 0.0)
             for t in range(first, first + len(tokens)):
                 row = logits[t - first]
@@ -106,6 +139,8 @@ def _forward_part(
                 new_sum = rescaled + exp_in_place(row, new_max)
                 row_max[part, t] = new_max
                 row_sum[part, t] = new_sum
+                if is_kept:
+                    shifts[part, tile, t] = new_max
 
 
 @threaded
@@ -121,6 +156,8 @@ def _backward_part(
     x: Array,
     w: Array,
     labels: Array,
+    kept: Array,
+    shifts: Array,
     row_max: Array,
     d_label_logit: Array,
     d_row_sum: Array,
@@ -133,23 +170,30 @@ def _backward_part(
     """
     scratch = np.empty(min(TOKENS, len(x)) * WORDS, f32)
     begin, end = share(len(w), part, len(dx))
-    for lo in range(begin, end, WORDS):
+    for tile, lo in enumerate(range(begin, end, WORDS)):
         hi = min(lo + WORDS, end)
+        is_kept = tile < kept.shape[1]
         for first in range(0, len(x), TOKENS):
             tokens = x[first : first + TOKENS]
-            d_logits = scratch[: len(tokens) * (hi - lo)].reshape((len(tokens), hi - lo))
-            multiply(blas, tokens, w[lo:hi], d_logits, NT, 0.0)  # the logits, which become their gradient in place
+            room = kept[part, tile][first * (hi - lo) :] if is_kept else scratch
+            d_logits = room[: len(tokens) * (hi - lo)].reshape((len(tokens), hi - lo))  # made in place
+            if not is_kept:
+                multiply(blas, tokens, w[lo:hi], d_logits, NT, 0.0)
             for t in range(first, first + len(tokens)):
                 row = d_logits[t - first]
-                shift = row_max[t]
                 factor = d_row_sum[t]
+                if is_kept:
+                    factor *= exp(shifts[part, tile, t] - row_max[t])
+                else:
+                    exp_in_place(row, row_max[t])
                 for i in range(hi - lo):
-                    row[i] = exp(row[i] - shift) * factor
+                    row[i] *= factor
                 if lo <= labels[t] < hi:
                     row[labels[t] - lo] += d_label_logit[t]
-            multiply(blas, d_logits, w[lo:hi], dx[part, first : first + TOKENS], NN, 1.0)
+            rounded = in_type_of(w, d_logits)
+            multiply(blas, rounded, w[lo:hi], dx[part, first : first + TOKENS], NN, 1.0)
             if dw.size:
-                multiply(blas, d_logits, tokens, dw[lo:hi], TN, 1.0)
+                multiply(blas, rounded, tokens, dw[lo:hi], TN, 1.0)
 
 
 @threaded
@@ -160,18 +204,20 @@ def _backward(parts: int, arguments: tuple[Any, ...]) -> None:
 
 class _Head(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Array) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Array, room: int) -> Tensor:
         targets = len(labels)
         label_logit = np.zeros(targets, f32)
         max_parts = np.full((threads(), targets), NO_SCORE, f32)
         sum_parts = np.zeros((threads(), targets), f32)
-        _forward(threads(), (_blas.fastest(), floats(x), floats(weight), labels, label_logit, max_parts, sum_parts))
+        w = weights(weight)
+        ctx.inputs = _routines.chosen(), in_type_of(w, floats(x)), w, labels
+        ctx.kept = _Kept.within(room, targets, len(w))
+        _forward(threads(), (*ctx.inputs, *ctx.kept, label_logit, max_parts, sum_parts))
         ctx.row_max = max_parts.max(axis=0)
         ctx.row_sum = (sum_parts * np.exp(max_parts - ctx.row_max)).sum(axis=0)
-        ctx.labels = labels
+        ctx.x_shape = x.shape
         ctx.weight = weight
         ctx.wanted = trainable(x, weight)
-        ctx.save_for_backward(x)
         out, buffer = empty([targets, 3])
         buffer[:, 0] = label_logit
         buffer[:, 1] = ctx.row_max + np.log(ctx.row_sum)
@@ -180,14 +226,14 @@ class _Head(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensor()
         _, weight_is_trained = ctx.wanted
         d_label_logit, d_log_sum_exp, _ = floats(dy).T.copy()
-        dx_parts = np.zeros((threads(), *x.shape), f32)
+        dx_parts = np.zeros((threads(), *ctx.x_shape), f32)
         dw, dw_buffer = gradient_buffer(ctx.weight) if weight_is_trained else (None, np.empty((0, 0), f32))
-        inputs = _blas.fastest(), floats(x), floats(ctx.weight), ctx.labels, ctx.row_max
-        _backward(threads(), (*inputs, d_label_logit, d_log_sum_exp / ctx.row_sum, dx_parts, dw_buffer))
-        dx, dx_buffer = empty(x.shape)
+        d_row_sum = d_log_sum_exp / ctx.row_sum
+        _backward(threads(), (*ctx.inputs, *ctx.kept, ctx.row_max, d_label_logit, d_row_sum, dx_parts, dw_buffer))
+        ctx.kept = _Kept.within(0, 0, 0)  # they are overwritten
+        dx, dx_buffer = empty(ctx.x_shape)
         dx_parts.sum(axis=0, out=dx_buffer)
         return only(ctx.wanted, dx, dw)
 

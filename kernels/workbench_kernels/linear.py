@@ -3,10 +3,12 @@
 `x` is [rows, inputs], `weight` [outputs, inputs] and `bias` [outputs]. With `counts` [experts], `weight` is
 [experts, outputs, inputs], and expert e takes the next counts[e] rows.
 
-Fused: the product is added onto the bias, all experts run in one call, and weight gradients are added straight into
-`.grad`.
+Fused: the product is added onto the bias, and all experts run in one call. The weight's gradient is added straight into
+its total, and can be held back.
 """
 
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -15,24 +17,30 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.incubate.nn import functional as incubate
 
-from . import _blas
-from ._blas import NN, NT, TN, Blas, multiply_part
-from ._buffers import Array, empty, floats, gradient_buffer, only, require, trainable
+from . import _routines
+from ._bfloat16 import in_type_of, with_rounded_inputs
+from ._blas import NN, NT, TN, multiply_part
+from ._buffers import Array, empty, floats, only, require, trainable, weights
+from ._gradients import gradient_buffer, held_back, total_of
 from ._jit import inlined, prange, threaded, threads
+from ._routines import Blas
 from ._samples import Case, normal
 
 
 def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None, counts: Array | None = None) -> Tensor:
-    if counts is None:
-        y = paddle.matmul(x, weight, transpose_y=True)
-    elif x.shape[0] == 0:  # Paddle cannot split an empty tensor
-        y = paddle.matmul(x, weight[0], transpose_y=True)
-    else:
-        experts = paddle.unbind(weight)
-        busy = np.flatnonzero(counts)
-        segments = zip(paddle.split(x, counts[busy].tolist()), busy, strict=True)
-        y = paddle.concat([paddle.matmul(rows, experts[e], transpose_y=True) for rows, e in segments])
+    y = with_rounded_inputs(functools.partial(_product, counts=counts), x, weight)
     return y if bias is None else y + bias
+
+
+def _product(x: Tensor, weight: Tensor, counts: Array | None) -> Tensor:
+    if counts is None:
+        return paddle.matmul(x, weight, transpose_y=True)
+    if x.shape[0] == 0:  # Paddle cannot split an empty tensor
+        return paddle.matmul(x, weight[0], transpose_y=True)
+    experts = paddle.unbind(weight)
+    busy = np.flatnonzero(counts)
+    segments = zip(paddle.split(x, counts[busy].tolist()), busy, strict=True)
+    return paddle.concat([paddle.matmul(rows, experts[e], transpose_y=True) for rows, e in segments])
 
 
 def fused(x: Tensor, weight: Tensor, bias: Tensor | None = None, counts: Array | None = None) -> Tensor:
@@ -52,9 +60,13 @@ ON_GPU = "Paddle's fused_linear where there is a bias, else matmul"
 
 
 def gpu(x: Tensor, weight: Tensor, bias: Tensor | None = None, counts: Array | None = None) -> Tensor:
-    if bias is None:  # nothing to fuse
-        return plain(x, weight, None, counts)
-    return incubate.fused_linear(x, weight, bias, transpose_weight=True)
+    adds_to_total = paddle.is_grad_enabled() and not weight.stop_gradient and total_of(weight) is not None
+    factor = weight.detach() if adds_to_total else weight
+    if bias is None or counts is not None:  # nothing that Paddle can fuse
+        y = plain(x, factor, bias, counts)
+    else:
+        y = incubate.fused_linear(x, factor, bias, transpose_weight=True)
+    return _GpuWeightGradient.apply(y, weight, (x.detach(), counts)) if adds_to_total else y
 
 
 def sample(tokens: int, hidden: int, mlp: int, **_: int) -> Case:
@@ -83,26 +95,26 @@ def _portion(bounds: Array, expert: int, thread: int, n_threads: int) -> tuple[i
 
 
 @threaded
-def _forward(blas: Blas, x: Array, w: Array, bounds: Array, beta: float, y: Array, n_threads: int) -> None:
-    """y = x @ w[e].T + beta * y on each expert's rows. `w` is [experts, outputs, inputs]."""
+def _times_weight(
+    blas: Blas, x: Array, w: Array, bounds: Array, form: int, beta: float, y: Array, n_threads: int
+) -> None:
+    """y = (x times w[e], in that `form`) + beta * y on each expert's rows. `w` is [experts, outputs, inputs]."""
     for thread in prange(n_threads):
         for e in range(len(w)):
             part, parts = _portion(bounds, e, np.int64(thread), n_threads)
             lo, hi = bounds[e], bounds[e + 1]
             if parts:
-                multiply_part(blas, x[lo:hi], w[e], y[lo:hi], NT, beta, part, parts)
+                multiply_part(blas, x[lo:hi], w[e], y[lo:hi], form, beta, part, parts)
 
 
 @threaded
-def _backward(blas: Blas, x: Array, w: Array, bounds: Array, dy: Array, dx: Array, dw: Array, n_threads: int) -> None:
-    """dx = dy @ w[e] and dw[e] += dy.T @ x on each expert's rows. An empty `dx` or `dw` is skipped."""
+def _add_weight_gradient(blas: Blas, x: Array, bounds: Array, dw: Array, n_threads: int, dy: Array) -> None:
+    """dw[e] += dy.T @ x on each expert's rows."""
     for thread in prange(n_threads):
-        for e in range(len(w)):
+        for e in range(len(dw)):
             part, parts = _portion(bounds, e, np.int64(thread), n_threads)
             lo, hi = bounds[e], bounds[e + 1]
-            if parts and dx.size:
-                multiply_part(blas, dy[lo:hi], w[e], dx[lo:hi], NN, 0.0, part, parts)
-            if parts and dw.size:
+            if parts:
                 multiply_part(blas, dy[lo:hi], x[lo:hi], dw[e], TN, 1.0, part, parts)
 
 
@@ -114,31 +126,70 @@ def _stack(weight: Array) -> Array:
 class _Linear(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, bounds: Array) -> Tensor:
-        y, buffer = empty([x.shape[0], weight.shape[-2]])
+        ctx.w = _stack(weights(weight))
+        inputs = in_type_of(ctx.w, floats(x))
+        y, buffer = empty([len(inputs), ctx.w.shape[1]])
         beta = 0.0  # the product overwrites y
         if bias is not None:
             buffer[:] = floats(bias)
             beta = 1.0  # the product is added to y
-        _forward(_blas.fastest(), floats(x), _stack(floats(weight)), bounds, beta, buffer, threads())
+        _times_weight(_routines.chosen(), inputs, ctx.w, bounds, NT, beta, buffer, threads())
         ctx.bounds = bounds
         ctx.weight = weight
         ctx.wanted = trainable(x, weight, bias)
-        # A frozen weight needs no input, which is most of what LoRA saves.
-        saved = [] if weight.stop_gradient else [x]
-        ctx.save_for_backward(*saved)
+        ctx.inputs = None if weight.stop_gradient else inputs  # not keeping them is most of what LoRA saves
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight = ctx.weight
         wants_dx, wants_dw, *wants_d_bias = ctx.wanted  # the last is empty without a bias
-        nothing = np.empty((0, 0), np.float32)
-        x = floats(ctx.saved_tensor()[0]) if wants_dw else nothing
-        dx, dx_buffer = empty([dy.shape[0], weight.shape[-1]]) if wants_dx else (None, nothing)
-        dw, dw_buffer = gradient_buffer(weight) if wants_dw else (None, nothing)
-        _backward(
-            _blas.fastest(), x, _stack(floats(weight)), ctx.bounds,
-            floats(dy), dx_buffer, _stack(dw_buffer), threads(),
-        )  # fmt: skip
-        d_bias = dy.sum(axis=0) if any(wants_d_bias) else None
+        blas = _routines.chosen()
+        unrounded = floats(dy)
+        d_outputs = in_type_of(ctx.w, unrounded)
+        dx = dw = d_bias = None
+        if wants_dx:
+            dx, buffer = empty([len(d_outputs), ctx.w.shape[2]])
+            _times_weight(blas, d_outputs, ctx.w, ctx.bounds, NN, 0.0, buffer, threads())
+        if wants_dw:
+            dw, buffer = gradient_buffer(ctx.weight)
+            add = functools.partial(_add_weight_gradient, blas, ctx.inputs, ctx.bounds, _stack(buffer), threads())
+            if dw is None and (later := held_back.get()) is not None:
+                # Autograd may go on to add to dy in place, as it does to a residual's gradient.
+                later.append(functools.partial(add, d_outputs.copy() if d_outputs is unrounded else d_outputs))
+            else:
+                add(d_outputs)
+            ctx.inputs = None
+        if any(wants_d_bias):
+            d_bias, buffer = empty(dy.shape[1:])
+            unrounded.sum(axis=0, out=buffer)
         return only(ctx.wanted, dx, dw, d_bias)
+
+
+class _GpuWeightGradient(PyLayer):
+    """Passes on a product's result y. Backward adds the weight's gradient to its total, at once or held back."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, weight: Tensor, inputs: tuple[Tensor, Array | None]) -> Tensor:
+        ctx.total = total_of(weight)
+        ctx.inputs = inputs
+        ctx.wanted = trainable(y, weight)
+        return y.view(y.shape)  # Paddle would take y itself for a change in place
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, counts = ctx.inputs
+        add = functools.partial(_add_on_gpu, ctx.total, x, counts)
+        if (later := held_back.get()) is not None:
+            later.append(functools.partial(add, dy.clone()))
+        else:
+            add(dy)
+        ctx.inputs = None
+        return only(ctx.wanted, dy, None)
+
+
+def _add_on_gpu(total: Tensor, x: Tensor, counts: Array | None, dy: Tensor) -> None:
+    totals = [total] if counts is None else [total[e] for e in range(len(counts))]  # views
+    bounds = [0, x.shape[0]] if counts is None else [0, *np.cumsum(counts).tolist()]
+    for own, (lo, hi) in zip(totals, itertools.pairwise(bounds), strict=True):
+        if lo < hi:
+            own.add_(paddle.matmul(dy[lo:hi], x[lo:hi], transpose_x=True).astype(own.dtype))

@@ -184,6 +184,7 @@ NOTES = [
     case(TRL, "no test split", OF_TRL | {"eval_strategy": "epoch"}, {}, {"eval_data": "more.jsonl"}),
     case(MODEL, "set `lora_experts`", OF_FACTORY | {"model_name_or_path": "./elsewhere"}, {}, {"lora_experts": True}),
     case(READER, "is a setting of the workbench", OF_TRL | {"share_prompt": False}, {}, {"share_prompt": False}),
+    case(MODEL, "give dtype=", OF_TRL | {"bf16": True}, {}, {"dtype": "bfloat16"}),
     case(GAPS, "give its weights", OF_TRL | {"resume_from_checkpoint": "theirs"}, {}, {"model": str(SMALL_MODEL)}),
 ]
 

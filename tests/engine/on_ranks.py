@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from workbench.model.moe import Moe  # noqa: E402
 from workbench.parallel import tape as tapes  # noqa: E402
 from workbench.parallel.communicator import Communicator, Label  # noqa: E402
 from workbench.parallel.experts import ExpertParallel  # noqa: E402
+from workbench.parallel.narrow import for_activations  # noqa: E402
 from workbench.topology.grid import Grid  # noqa: E402
 from workbench.training.parameters import load_frozen  # noqa: E402
 from workbench.weights.stored import draw  # noqa: E402
@@ -54,6 +56,16 @@ def contract(comm):
         comm.drain()
         equal(world.broadcast(own(), LABEL).wait(), everyone[0])
         assert booked() == (n - 1) * size * (me == 0)
+
+    # Whole numbers up to 256 are exact in bfloat16.
+    everyone = np.arange(n * n * 2).reshape(n, n * 2).astype("float32")
+    narrow = for_activations(world, Config(dtype="bfloat16", device="cpu"))
+    equal(narrow.all_gather(paddle.to_tensor(everyone[me]), LABEL).wait(), everyone.ravel())
+    assert booked() == (n - 1) * everyone[0].nbytes / 2
+    equal(narrow.reduce_scatter(paddle.to_tensor(everyone[me]), LABEL).wait(), everyone.sum(0)[2 * me : 2 * me + 2])
+    equal(narrow.all_reduce(paddle.to_tensor(everyone[me]), LABEL).wait(), everyone.sum(0))
+    equal(narrow.all_gather(paddle.to_tensor([1 + 2**-9]), LABEL).wait(), np.ones(n))  # its own part is rounded too
+    comm.drain()
 
     splits = np.arange(n * n).reshape(n, n) % 3  # uneven, with zeros
     rows = paddle.to_tensor(np.repeat(10.0 * me + np.arange(n), splits[me])[:, None], "float32")
@@ -126,8 +138,10 @@ def layer_cases(comm, seeds):
                 tapes.current().add_loss((outputs[half] * paddle.to_tensor(slope[halves[half]])).sum())
 
             recorded = [tapes.Tape(comm, "forward") for _ in halves]
-            tapes.interleave(recorded, forward)
-            tapes.interleave(recorded, lambda half, recorded=recorded: recorded[half].backward())
+            tapes.interleave(
+                [tapes.Pass("forward", tape, partial(forward, half)) for half, tape in enumerate(recorded)]
+            )
+            tapes.interleave([tapes.Pass("backward", tape, tape.backward) for tape in recorded])
             own = slice(me * experts // n, (me + 1) * experts // n)
             pairs = (
                 [(a.value.grad, b.value.grad.numpy()[own]) for a, b in zip(held, plain_weights, strict=True)]

@@ -52,6 +52,7 @@ def state(folder):
         {"ranks": 2},
         {"ranks": 2, "expert_parallel_degree": 1},
         {"ranks": 2, "sharding": "stage1"},
+        {"ranks": 2, "sharding": "stage1", "dtype": "bfloat16", "ref_model_update_steps": 3, "overlap": "paired"},
         {"ranks": 4, "sharding": "stage1", "expert_parallel_degree": 2, "tensor_parallel_degree": 2},
     ],
     ids=str,

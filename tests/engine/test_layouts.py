@@ -80,6 +80,7 @@ EXTRAS = {
     "lora": {"lora": True, "warmup_steps": 1},
     "recompute and dropout": {"recompute": True, "hidden_dropout": 0.2, "router_aux_loss_coef": 0.3},
     "overlap": {"dual_batch_overlap": True, "recompute": True, "dispatch": "alltoallv_dedup"},
+    "paired": {"overlap": "paired", "recompute": True, "router_aux_loss_coef": 0.3, **TIED},
     "padded rows": {
         "packing": False,
         "share_prompt": False,
@@ -160,8 +161,14 @@ def test_sharding_trades_half_the_gradient_bytes_for_parameters():
 
 
 def test_one_forward_one_backward_keeps_few_batches_in_flight():
-    order = ["".join(f"{action[0]}{n}" for action, n in one_forward_one_backward(stage, 3, 4)) for stage in range(3)]
-    assert order == ["f0f1f2b0f3b1b2b3", "f0f1b0f2b1f3b2b3", "f0b0f1b1f2b2f3b3"]
+    def order(stage, stages, paired):
+        turns = one_forward_one_backward(stage, stages, 4, paired=paired)
+        return " ".join("".join(f"{k[0]}{n}" for k, n in turn._asdict().items() if n is not None) for turn in turns)
+
+    for paired in (False, True):
+        stages = [order(stage, 3, paired) for stage in range(3)]
+        assert stages == ["f0 f1 f2 b0 f3 b1 b2 b3", "f0 f1 b0 f2 b1 f3 b2 b3", "f0 b0 f1 b1 f2 b2 f3 b3"]
+    assert order(0, 1, paired=True) == "f0 f1b0 f2b1 f3b2 b3"
 
 
 def test_grid_groups():

@@ -33,6 +33,9 @@ def late_correction(slots, step, *rest):
     return adamw.fused(slots, step + 1, *rest)
 
 
+both_types = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
 def test_doubled_expert_gradients():
     wb.register("kernel", doubled_experts, replaces="use_fused_linear")
     found = verdict({"use_fused_linear": "doubled_experts"}, ranks=2)
@@ -40,25 +43,43 @@ def test_doubled_expert_gradients():
     assert ".experts." in found.parameter and found.parameter in found.reason
 
 
-def test_a_router_with_no_gradient():
+@pytest.mark.parametrize("factor", [2, 1.3])
+def test_expert_gradients_that_are_too_large_are_no_flips_in_bfloat16(factor):
+    def too_large(x, weight, bias=None, counts=None):
+        return linear.plain(
+            x, weight if counts is None else factor * weight - (factor - 1) * weight.detach(), bias, counts
+        )
+
+    wb.register("kernel", too_large, replaces="use_fused_linear")
+    found = verdict({"use_fused_linear": "too_large"}, ranks=2, dtype="bfloat16")
+    assert (found.verdict, found.parts_at) == ("differs", 1) and ".experts." in found.parameter
+    right = verdict({"use_fused_linear": False, "dispatch": "allgather"}, ranks=2, dtype="bfloat16")
+    assert right.verdict == "same" and right.agrees_to >= 1 and right.error < ties.LARGEST_EFFECT
+
+
+@both_types
+def test_a_router_with_no_gradient(dtype):
     wb.register("dispatcher", deaf_router)
-    found = verdict({"dispatch": "deaf_router"}, ranks=2)
+    found = verdict({"dispatch": "deaf_router"}, ranks=2, dtype=dtype)
     assert found.verdict == "differs" and found.parameter.endswith("mlp.gate.weight")
 
 
-def test_a_dropped_mask():
+@both_types
+def test_a_dropped_mask(dtype):
     wb.register("kernel", unmasked, replaces="use_flash_attention")
-    assert verdict({"use_flash_attention": "unmasked"}).verdict == "differs"
+    assert verdict({"use_flash_attention": "unmasked"}, dtype=dtype).verdict == "differs"
 
 
-def test_a_wrong_bias_correction():
+@both_types
+def test_a_wrong_bias_correction(dtype):
     wb.register("kernel", late_correction, replaces="use_fused_adamw")
-    found = verdict({"use_fused_adamw": "late_correction"}, warmup_steps=1)
-    assert found.verdict == "differs" and found.reason.startswith("update")
+    found = verdict({"use_fused_adamw": "late_correction"}, warmup_steps=1, dtype=dtype)
+    assert found.verdict == "differs" and found.reason.startswith("update" if dtype == "float32" else "the update")
     assert found.errors["gradient 1"] == 0
 
 
-def test_an_unreduced_lora_gradient():
+@both_types
+def test_an_unreduced_lora_gradient(dtype):
     def unreduced(x, weight, bias=None, counts=None):
         """Rank 1's share never reaches the adapters."""
         import os
@@ -67,7 +88,7 @@ def test_an_unreduced_lora_gradient():
         return linear.fused(x, weight.detach() if lost else weight, bias, counts)
 
     wb.register("kernel", unreduced, replaces="use_fused_linear")
-    found = verdict({"use_fused_linear": "unreduced"}, lora=True, ranks=2)
+    found = verdict({"use_fused_linear": "unreduced"}, lora=True, ranks=2, dtype=dtype)
     assert found.verdict == "differs" and "lora_B" in found.parameter
 
 
@@ -130,14 +151,14 @@ def by_hand(beta1=0.9, beta2=0.999, epsilon=1e-8):
 SIX_STEPS = {"model": "tiny-dense", "max_steps": 6, "pairs_per_step": 2, "weight_decay": 0.01}
 
 
-@pytest.fixture(scope="module")
-def six_steps(tmp_path_factory):
-    return finished(**SIX_STEPS, output_dir=tmp_path_factory.mktemp("baseline"))
+@pytest.fixture(scope="module", params=["float32", "bfloat16"])
+def six_steps(request, tmp_path_factory):
+    return finished(**SIX_STEPS, dtype=request.param, output_dir=tmp_path_factory.mktemp("baseline"))
 
 
-def with_optimizer(kernel):
+def with_optimizer(kernel, dtype="float32"):
     wb.register("kernel", kernel, replaces="use_fused_adamw")
-    return finished(**SIX_STEPS, use_fused_adamw=kernel.__name__)
+    return finished(**SIX_STEPS, use_fused_adamw=kernel.__name__, dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -151,14 +172,14 @@ def with_optimizer(kernel):
     ],
 )  # fmt: skip
 def test_a_wrong_optimizer_is_caught_at_the_step_where_it_goes_wrong(six_steps, kernel, step):
-    run = with_optimizer(kernel)
+    run = with_optimizer(kernel, six_steps.config["dtype"])
     for found in (parity.compare(six_steps, run), parity.compare(run, six_steps)):
         assert (found.verdict, found.parts_at, found.agrees_to) == ("differs", step, step - 1 or None), found.reason
         assert f"step {step}" in found.reason and "rounding" not in found.reason
 
 
 def test_a_right_optimizer_that_rounds_differently_is_the_same_to_the_last_step(six_steps):
-    found = parity.compare(six_steps, with_optimizer(by_hand()))
+    found = parity.compare(six_steps, with_optimizer(by_hand(), six_steps.config["dtype"]))
     assert (found.verdict, found.agrees_to, found.undecidable) == ("same", 6, False)
     assert found.errors.keys() == parity.TOLERANCES.keys() | parity.LEAST_TOLERANCES.keys()
 
@@ -177,7 +198,8 @@ def test_another_optimizer_in_both_runs_is_no_difference_between_them():
     [(3, 0, 0), (6, 0, 0), (5, 1, 0), (4, 1, 1.5), (4, 1.1, 1.1)],
     ids=["zeros", "zeros_in_the_last_step", "no_gradient", "too_much_gradient", "a_tenth_too_much"],
 )
-def test_a_dispatcher_that_goes_wrong_later_is_caught_there(step, value, gradient):
+@both_types
+def test_a_dispatcher_that_goes_wrong_later_is_caught_there(step, value, gradient, dtype):
     calls = []
 
     def goes_wrong(x, experts, weights, exchange):
@@ -188,7 +210,7 @@ def test_a_dispatcher_that_goes_wrong_later_is_caught_there(step, value, gradien
         return gradient * y + (value - gradient) * y.detach() if len(calls) >= step else y
 
     wb.register("dispatcher", goes_wrong)
-    found = verdict({"dispatch": "goes_wrong"}, max_steps=6, model_overrides={"num_hidden_layers": 1})
+    found = verdict({"dispatch": "goes_wrong"}, max_steps=6, model_overrides={"num_hidden_layers": 1}, dtype=dtype)
     assert (found.verdict, found.agrees_to, found.parts_at) == ("differs", step - 1, step), found.reason
     assert "rounding" not in found.reason
 

@@ -37,9 +37,15 @@ def test_each_dispatcher(dispatch):
     assert_exact(ranks=2, dispatch=dispatch, max_steps=2, micro_batches=2, dual_batch_overlap=True)
 
 
+@pytest.mark.parametrize("dispatch", DISPATCHERS)
+def test_each_dispatcher_paired_in_bfloat16(dispatch):
+    assert_exact(ranks=2, dispatch=dispatch, micro_batches=2, overlap="paired", dtype="bfloat16")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("layout", ["sharded", "tensor", "sequence", "pipeline"])
-def test_each_axis(layout):
-    assert_exact(**LAYOUTS[layout])
+def test_each_axis(layout, dtype):
+    assert_exact(**LAYOUTS[layout], dtype=dtype)
 
 
 @pytest.mark.exhaustive
@@ -60,6 +66,7 @@ MORE = {
     "replicated experts": LAYOUTS["sequence+sharded"] | {"expert_parallel_degree": 2},
     "experts on every rank": LAYOUTS["pipeline+data"] | {"expert_parallel_degree": 1},
     "gathered logits": LAYOUTS["tensor"] | TIED | {"tensor_parallel_output": False},
+    "gathered narrow logits": LAYOUTS["tensor"] | {"tensor_parallel_output": False, "dtype": "bfloat16"},
     "whole sends": LAYOUTS["tensor+pipeline"] | {"partial_send_recv": False},
     "dense adapters": LAYOUTS["tensor+sharded"] | {"model": "tiny-dense", "lora": True},
     "dropped copies": LAYOUTS["tensor+data"] | {"dispatch": "alltoall_padded", "capacity_factor": 0.7},

@@ -75,20 +75,30 @@ def test_an_emulated_link_costs_its_bytes_and_overlap_hides_them():
     assert sent(overlapped, "dispatch") == pytest.approx(sent(plain, "dispatch"))
 
 
+def test_paired_hides_more_with_more_partners():
+    def hidden(pass_name, **settings):
+        config = wb.Config(ranks=2, link="10Gbit/s", overlap="paired").replace(**settings)
+        calls = one(config).table("calls")
+        return calls[(calls["pass"] == pass_name) & (calls["purpose"] == "dispatch")]["hidden"].sum()
+
+    assert hidden("forward") > hidden("forward", precompute_reference=True) == hidden("forward", overlap="none") == 0
+    assert hidden("forward", precompute_reference=True, micro_batches=2) > 0
+    assert hidden("backward", micro_batches=2) > hidden("backward") > hidden("backward", use_fused_linear=False) == 0
+
+
 def played_out(forward, backward, micro_batches):
     """When the engine's own pipeline schedule ends, given each stage's seconds for one micro-batch."""
     stages = len(forward)
-    queues = [list(one_forward_one_backward(stage, stages, micro_batches)) for stage in range(stages)]
+    queues = [list(one_forward_one_backward(stage, stages, micro_batches, paired=False)) for stage in range(stages)]
     free, finished = [0.0] * stages, {}
     while any(queues):
         for stage, queue in enumerate(queues):
             if queue:
-                action, micro = queue[0]
-                source = stage - 1 if action == "forward" else stage + 1
-                arrives = finished.get((source, action, micro)) if 0 <= source < stages else 0.0
+                source, seconds = (stage - 1, forward) if queue[0].backward is None else (stage + 1, backward)
+                arrives = finished.get((source, queue[0])) if 0 <= source < stages else 0.0
                 if arrives is not None:
-                    free[stage] = max(free[stage], arrives) + (forward if action == "forward" else backward)[stage]
-                    finished[(stage, *queue.pop(0))] = free[stage]
+                    free[stage] = max(free[stage], arrives) + seconds[stage]
+                    finished[stage, queue.pop(0)] = free[stage]
     return max(free)
 
 

@@ -23,6 +23,8 @@ def test_a_module_defines_what_its_row_promises(name):
     defined = vars(module).keys() & {"plain", "fused", "sample", "gpu", "ON_GPU"}
     if KERNELS[name].toggle:
         assert defined in ({"plain", "fused", "sample"}, {"plain", "fused", "sample", "gpu", "ON_GPU"})
+    elif KERNELS[name].follows:
+        assert defined == {"plain", "fused"}
     else:
         assert defined == {"plain"}, "without a Toggle in its catalog row, nothing would choose the other versions"
     for version in defined & {"fused", "gpu"}:

@@ -311,17 +311,15 @@ def test_nccl_calls_match_the_process_groups_signatures():
 
 
 def test_narrow_weights_have_float32_masters():
-    """float64 stands for bfloat16, which the CPU cannot multiply."""
     weight = Weight([Piece.whole("w", 2, 3)])
-    (bucket,) = make_buckets([weight], Communicator(None, Grid(1)), sharded=False, dtype="float64")
+    (bucket,) = make_buckets([weight], Communicator(None, Grid(1)), sharded=False, dtype="bfloat16")
     bucket.load(lambda piece: np.full(piece.shape, 3, np.float32))
     for _ in range(2):
-        weight.value.square().sum().backward()
-        bucket.widen()
+        weight.value.astype("float32").square().sum().backward()
     assert bucket.gradients.dtype == paddle.float32 and (bucket.gradients.numpy() == 12).all()
     bucket.values.scale_(2)
     bucket.publish()
-    assert weight.value.dtype == paddle.float64 and (weight.value.numpy() == 6).all()
+    assert weight.value.dtype == paddle.bfloat16 and (weight.value.astype("float32").numpy() == 6).all()
 
 
 def test_the_device_calls_exist():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench_kernels import _blas, adamw, attention, dropout_add, head, linear, moe_permute, rms_norm, rope, swiglu
+from workbench_kernels import adamw, attention, dropout_add, head, linear, moe_permute, rms_norm, rope, swiglu
 
 seeded = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 rows = st.sampled_from([0, 1, 2, 7, 33, 130])
@@ -81,11 +81,6 @@ def test_linear(n, inputs, outputs, scale, strided, bias, frozen):
 def test_linear_by_expert(counts, inputs, outputs, strided):
     arrays = [normal(sum(counts), inputs), normal(len(counts), outputs, inputs)]
     assert_twins(linear, lambda f, x, w: f(x, w, None, np.array(counts)), arrays, strided)
-
-
-def test_linear_on_openblas(monkeypatch):
-    monkeypatch.setattr(_blas, "fastest", _blas.openblas)
-    assert_twins(linear, lambda f, *xs: f(*xs), [normal(33, 17), normal(67, 17), normal(67)])
 
 
 def test_linear_adds_into_an_existing_gradient():

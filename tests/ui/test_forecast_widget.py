@@ -127,7 +127,7 @@ def test_controls_with_no_effect_are_disabled_and_refused_values_are_not_offered
     def disabled():
         return {name for name, control in widget._controls.items() if control.disabled}
 
-    of_experts = {"dispatch", "dual_batch_overlap", "expert_parallel_degree", "routing"}
+    of_experts = {"dispatch", "overlap", "expert_parallel_degree", "routing"}
     of_ranks = {"sharding", "tensor_parallel_degree", "pipeline_parallel_degree"}
     assert disabled() == of_experts | of_ranks | {"sequence_parallel"} and widget._buttons["crossover"].disabled
     assert "no experts" in widget._controls["dispatch"].tooltip

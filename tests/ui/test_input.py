@@ -194,7 +194,7 @@ def test_no_chip_is_offered_only_to_be_refused(settings):
                 Form(wb.Config(**settings | {name: value})).draft()
             except wb.InputError as error:
                 assert error.field != name, error
-    assert refused >= {("device", "gpu"), ("dtype", "bfloat16")}
+    assert ("device", "gpu") in refused
     assert "paddlepaddle-gpu" in chips(controls, "device")["gpu"].tooltip
 
 

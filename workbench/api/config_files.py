@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from workbench.config import Config
+from workbench.config.config import overlaid
 from workbench.config.text import read_values
 from workbench.errors import ConfigError, InputError
 from workbench.handoff.launch_import import Reading, is_launch_file, translate
@@ -54,7 +55,7 @@ def read_config(path: str | os.PathLike[str], changes: Mapping[str, Any]) -> Rea
             "or remove its vary and design."
         )
     if not is_launch_file(values):
-        return Reading(make_config({**values, **changes}), "the workbench", [])
+        return Reading(make_config(overlaid(values, changes)), "the workbench", [])
     try:
         return translate(values, changes, os.fspath(path))
     except InputError as error:
@@ -74,7 +75,7 @@ def read_ablation(
     axes = {name: axis for name, axis in in_file.items() if name not in changes} | dict(more_axes)
     design = design or values.get("design") or "grid"
     fixed = {name: value for name, value in values.items() if name not in _OF_AN_ABLATION}
-    return Ablation(base_for({**fixed, **changes}, axes, design), axes, design)
+    return Ablation(base_for(overlaid(fixed, changes), axes, design), axes, design)
 
 
 def _warning(path: object, reading: Reading) -> str:

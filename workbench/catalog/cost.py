@@ -22,12 +22,15 @@ Amount = Any
 class Cost:
     """What some kernels do in one step: work by kind in each direction, and the memory that they hold in between."""
 
-    def __init__(self, number_bytes: int, batches: int) -> None:
-        self.number_bytes = number_bytes  # of an activation or a weight
+    def __init__(self, number_bytes: int, batches: int, device: str) -> None:
+        self.device = device
+        self.number_bytes = number_bytes  # of a weight, and of a product's input
+        self.element_bytes = 4 if device == "cpu" else number_bytes  # of any other activation
         self.batches = batches  # in a step. Rows are summed over them, but each calls a kernel anew
         self.forward: dict[Work, Amount] = collections.defaultdict(float)
         self.backward: dict[Work, Amount] = collections.defaultdict(float)
         self.kept_bytes: Amount = 0.0
+        self.deferrable_flops: Amount = 0.0  # those of `backward` that can be held back
 
     def add(self, kind: Work, amount: Amount, *, backward_times: float) -> None:
         """Forward does `amount`, and backward so many times as much."""
@@ -42,11 +45,11 @@ class Cost:
         self.add("operators", self.batches * operators, backward_times=1)
 
     def keep(self, elements: Amount) -> None:
-        self.kept_bytes = self.kept_bytes + elements * self.number_bytes
+        self.kept_bytes = self.kept_bytes + elements * self.element_bytes
 
     def stream(self, elements: Amount, *, fused: bool, kept: Amount = 0) -> None:
         """A kernel bound by memory, which reads and writes so many elements in forward, and keeps some."""
-        self.add("activation_bytes" if fused else "unfused_bytes", elements * self.number_bytes, backward_times=1.5)
+        self.add("activation_bytes" if fused else "unfused_bytes", elements * self.element_bytes, backward_times=1.5)
         operators = 1 if fused else 2  # and each plain operator keeps its own input
         self.call(operators)
         self.keep(kept * operators)
@@ -58,6 +61,6 @@ class Cost:
         weight_passes = 3 if trained else 1  # its gradient is read and written too
         self.add("matrix_flops", rows * (2.0 * weights), backward_times=gradients)
         self.add("weight_bytes", weights * self.number_bytes * self.batches * matrices, backward_times=weight_passes)
-        self.add("activation_bytes", rows * ((inputs + outputs) * self.number_bytes), backward_times=gradients)
+        self.add("activation_bytes", rows * ((inputs + outputs) * self.element_bytes), backward_times=gradients)
         if trained:
-            self.keep(rows * inputs)
+            self.kept_bytes = self.kept_bytes + rows * inputs * self.number_bytes

@@ -8,8 +8,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from workbench.catalog.architecture import Architecture
 from workbench.catalog.cost import Amount, Cost
+
+KEPT_LOGITS = 2**24
+"""That the fused head keeps of each batch for backward, on a CPU."""
 
 
 class Toggle(NamedTuple):
@@ -35,8 +40,9 @@ SHARED_GATE = Block("gated shared expert", lambda model: model.has_shared_gate)
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     cost: Callable[..., None]  # (Cost, whether it is fused, its sizes by name)
-    toggle: Toggle | None = None  # None while it has only a plain version
+    toggle: Toggle | None = None  # None while it has only a plain version, or `follows` another
     only_in: Block | None = None
+    follows: str | None = None  # the operation with whose built-in fused version it is fused
 
 
 def _rms_norm(cost: Cost, fused: bool, *, elements: Amount) -> None:
@@ -51,6 +57,8 @@ def _linear(
     cost: Cost, fused: bool, *, rows: Amount, inputs: Amount, outputs: Amount, trained: bool, matrices: int = 1
 ) -> None:
     cost.product(rows, inputs, outputs, trained=trained, matrices=matrices)
+    if fused and trained:
+        cost.deferrable_flops = cost.deferrable_flops + rows * (2.0 * inputs * outputs)
     cost.call(1 if fused else max(matrices / 4, 1))  # plain loops over the experts, with cheaper calls than most
 
 
@@ -83,10 +91,11 @@ def _head(
     rows = targets if fused else tokens
     cost.product(rows, hidden, words, trained=trained)
     cost.call(1)
-    logit_elements = logits * (4 // cost.number_bytes)
+    logit_elements = logits * (4 // cost.element_bytes)
     if fused:
-        cost.add_to_backward("matrix_flops", 2.0 * rows * hidden * words)  # it computes the logits again
-        cost.stream(logit_elements, fused=True)
+        kept = np.minimum(rows * words, cost.batches * KEPT_LOGITS) if cost.device == "cpu" else 0
+        cost.add_to_backward("matrix_flops", 2.0 * hidden * (rows * words - kept))  # it computes the others again
+        cost.stream(logit_elements, fused=True, kept=kept)
     else:
         cost.stream(2 * logit_elements, fused=False, kept=logit_elements + rows * words / 2)
 
@@ -102,7 +111,8 @@ def _adamw(cost: Cost, fused: bool, *, parameters: Amount) -> None:
 
 def _embedding(cost: Cost, fused: bool, *, elements: Amount, table_elements: Amount, trained: bool) -> None:
     cost.stream(2 * elements, fused=fused)
-    if trained:  # each batch makes a dense gradient of the whole table, and adds it to the bucket's
+    adds_in_place = fused and cost.device == "cpu"
+    if trained and not adds_in_place:  # each batch makes a dense gradient of the whole table, and adds it to the total
         cost.add_to_backward("weight_bytes", 4 * table_elements * cost.number_bytes * cost.batches)
 
 
@@ -118,7 +128,8 @@ KERNELS: dict[str, Kernel] = {
     "rope": Kernel(_rope, Toggle(
         "use_fused_rope", "Rotary embedding", "Turn queries and keys in one pass.", common=True)),
     "linear": Kernel(_linear, Toggle(
-        "use_fused_linear", "Linear", "Bias in the product, all experts in one call, weight gradients added in place.")),
+        "use_fused_linear", "Linear",
+        "Bias in the product, all experts in one call, and weights' gradients added in place, the embedding's too.")),
     "dropout_add": Kernel(_dropout_add, Toggle(
         "use_fused_dropout_add", "Dropout and add",
         "Dropout, scale and residual in one pass. Without dropout it is a threaded scale-and-add.")),
@@ -134,7 +145,7 @@ KERNELS: dict[str, Kernel] = {
         "use_fused_moe_permute", "MoE permute", "Sort, gather and weighted un-permute of the tokens' copies.")),
     "adamw": Kernel(_adamw, Toggle(
         "use_fused_adamw", "AdamW", "Clip, update and clear gradients in one pass.")),
-    "embedding": Kernel(_embedding),
+    "embedding": Kernel(_embedding, follows="linear"),
     "router_softmax": Kernel(_elementwise, only_in=EXPERTS),
     "router_sigmoid": Kernel(_elementwise, only_in=EXPERTS),
     "top_groups": Kernel(_elementwise, only_in=EXPERTS),

@@ -12,6 +12,7 @@ from workbench.cli.options import AsJson, note, print_json
 from workbench.errors import InputError, RunError
 from workbench.files import cache_dir, data_dir
 from workbench.results.environment import environment
+from workbench.results.phrases import listed
 from workbench.runner.launch import mpiexec
 from workbench.sweeps.kernels import machine_rates
 
@@ -20,7 +21,8 @@ _LAYOUTS: list[dict[str, Any]] = [
     {},
     {"recompute": True, "micro_batches": 2, "packing": False, "share_prompt": False},
     *({"ranks": 2, "dispatch": name} for name in DISPATCHERS),
-    {"ranks": 2, "dual_batch_overlap": True, "sharding": "stage1"},
+    {"ranks": 2, "overlap": "halves", "sharding": "stage1"},
+    {"ranks": 2, "overlap": "paired", "micro_batches": 2},
     {"ranks": 2, "tensor_parallel_degree": 2},
     {"ranks": 2, "tensor_parallel_degree": 2, "sequence_parallel": True},
     {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 2},
@@ -91,7 +93,12 @@ def _one_rank(device: str) -> Iterator[Check]:
 def _rates() -> str:
     rates = machine_rates()
     speeds = f"{rates.flops / 1e9:.0f} GFLOP/s and {rates.bytes_per_second / 1e9:.1f} GB/s"
-    return f"{speeds} on {rates.threads} thread(s), measured"
+    best = max(rates.flops_by_library, key=rates.flops_by_library.__getitem__)
+    return (
+        f"{speeds} on {rates.threads} thread(s), measured, by {rates.routines['float32']}. "
+        f"The best of {listed(rates.flops_by_library)} is {best}, at {rates.flops_by_library[best] / 1e9:.0f}. "
+        f"In bfloat16, {rates.bfloat16_flops / 1e9:.0f} by {rates.routines['bfloat16']}"
+    )
 
 
 def _mpi() -> str:

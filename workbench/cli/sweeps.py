@@ -62,6 +62,7 @@ def dispatch(
     ranks: Annotated[str | None, _list_option("Default: 2.")] = None,
     link: Annotated[str | None, _list_option("Links to emulate, such as 1GbE. Default: none.")] = None,
     dispatch: Annotated[str | None, _list_option("Default: all; speed-ups are against the first.")] = None,
+    dtype: Annotated[str | None, _list_option("float32 or bfloat16. Default: float32.")] = None,
     experts: Annotated[int | None, typer.Option(help="Default: 24.")] = None,
     expert_width: Annotated[int | None, typer.Option(help="Default: 128.")] = None,
     routing: Annotated[str, typer.Option(help="uniform, skewed, or the folder of a recorded run.")] = "uniform",
@@ -79,7 +80,7 @@ def dispatch(
     """Time one MoE layer under each dispatcher, and count the bytes that a rank sends."""
     _check_files(plot, save)
     sweep = sweep_dispatch(
-        **_axes(tokens=tokens, hidden=hidden, top_k=top_k, ranks=ranks, link=link, dispatch=dispatch),
+        **_axes(tokens=tokens, hidden=hidden, top_k=top_k, ranks=ranks, link=link, dispatch=dispatch, dtype=dtype),
         experts=experts,
         expert_width=expert_width,
         routing=routing,

@@ -19,6 +19,8 @@ from workbench.topology import link as links
 
 MAPPINGS = ("model_overrides", "columns")
 LISTS = ("lora_target_modules", "hosts", "loss_weights")
+OVERLAP_NAMES = ("overlap", "dual_batch_overlap")
+"""Two names for one choice."""
 
 _LOSS_ALIASES = {"dpo": "sigmoid"}
 # What people who come from other trainers write, and no likeness of spelling would lead from.
@@ -65,7 +67,12 @@ class Config(AllFields):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with changes. `model_overrides.key` reaches into the model; None takes a value back."""
-        return type(self)(**{**self.given(), **changes})
+        return type(self)(**overlaid(self.given(), changes))
+
+    @property
+    def number_bytes(self) -> int:
+        """Of a weight that the model computes with, and of an activation that travels."""
+        return 4 if self.dtype == "float32" else 2
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -217,7 +224,15 @@ def _explain(error: pydantic.ValidationError, values: Mapping[str, Any]) -> Conf
     return refuse(field, value if len(repr(value)) < 200 else "…", f"{problem}. ({_SETTINGS[field].help})")
 
 
+def overlaid(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings with changes on top. A value under either of a choice's names replaces both."""
+    outdated = OVERLAP_NAMES if any(changes.get(name) is not None for name in OVERLAP_NAMES) else ()
+    return {name: value for name, value in values.items() if name in changes or name not in outdated} | dict(changes)
+
+
 def kernel_choice(config: Config, kernel: str) -> bool | str | None:
     """Whether an operation is fused, or the name of the user's kernel for it. None if its toggle has no value."""
+    if leader := KERNELS[kernel].follows:
+        return kernel_choice(config, leader) is True
     toggle = KERNELS[kernel].toggle
     return getattr(config, toggle.name) if toggle else None

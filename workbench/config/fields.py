@@ -55,7 +55,8 @@ class _Model(_Fields):
     model_overrides: dict[str, pydantic.JsonValue] = _model({}, "Model overrides",
         "Values that replace those of the model's config.json, such as num_experts_per_tok.", common=True)
     dtype: Literal["float32", "bfloat16", "float16"] = _model("float32", "Number type",
-        "bfloat16 keeps float32 master weights and needs a GPU.", choices=_among(["float32", "bfloat16"]))
+        "Of products' inputs and of travelling activations. Master weights and sums stay float32.",
+        choices=_among(["float32", "bfloat16"]))
     data: str = _model("builtin", "Data",
         "Preference pairs: a file, a folder, a hub name, a list of dicts, a DataFrame or a datasets object.",
         common=True, choices=_among(["builtin"]), open=True)
@@ -133,8 +134,9 @@ class _Dispatch(_Fields):
     capacity_factor: float | None = _dispatch(None, "Capacity factor",
         "Slots for each expert over the even share; overflow is dropped. Default: room for all.",
         gt=0, le=1024, mathematics=True)
-    dual_batch_overlap: bool = _dispatch(False, "Dual-batch overlap",
-        "Split each batch in two, so that one half's exchange runs behind the other's compute.", common=True)
+    overlap: Literal["none", "halves", "paired"] = _dispatch("none", "Overlap",
+        "What computes while tokens travel: the other half of the batch, or another whole pass.", common=True)
+    dual_batch_overlap: bool = _dispatch(False, "Dual-batch overlap", "Another name for overlap=halves.")
     record_routing: bool = _dispatch(False, "Record routing", "Keep every token's experts, for panels and replay.")
 
 

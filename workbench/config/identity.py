@@ -52,6 +52,8 @@ def shape(model: Architecture) -> str:
 def _is_at_default(name: str, value: Any) -> bool:
     """None stands for a setting that the run does not read."""
     field = Config.model_fields.get(name)
+    if (name, value) == ("overlap", "halves"):  # which dual_batch_overlap says, as it did in format 1
+        return True
     return value is None or (field is not None and value == pydantic_core.to_jsonable_python(field.default))
 
 

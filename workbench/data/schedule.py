@@ -176,7 +176,7 @@ def plan_steps(c: Config, tokenizer: Tokenizer, *, each_pair_once: bool = False,
 
 def halves(c: Config) -> int:
     """Into how many batches a micro-batch is split."""
-    return 2 if c.dual_batch_overlap else 1
+    return 2 if c.overlap == "halves" or c.dual_batch_overlap else 1
 
 
 def micro_batches(examples: Sequence[Example], c: Config, data_rank: int) -> list[list[Batch]]:

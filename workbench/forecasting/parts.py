@@ -78,7 +78,7 @@ class Walk:
         self.pairs = pairs
         self.grid = grid_of(c)
         self.stage = np.arange(c.ranks) // (c.ranks // self.grid.pipeline)  # of each rank
-        self.number_bytes = 4 if c.dtype == "float32" else 2
+        self.number_bytes = c.number_bytes
         self.batches = pairs.batches(c)
         self.batch_count = self.batches.tokens.shape[1]
         self._routing = routing
@@ -113,7 +113,7 @@ class Walk:
         return transfers.group_along(self.grid, self.c.ranks_per_node or 1, axis)
 
     def new_cost(self) -> Cost:
-        return Cost(self.number_bytes, self.batch_count)
+        return Cost(self.number_bytes, self.batch_count, self.c.device)
 
     def run(self, kernel: str, cost: Cost, **sizes: Any) -> None:
         """Adds an operation of the catalog to `cost`, fused or not as the Config has it."""
@@ -254,7 +254,7 @@ class Walk:
         self.run("linear", cost, rows=rows, inputs=inputs, outputs=rank, trained=True, matrices=matrices)
         self.run("linear", cost, rows=rows, inputs=rank, outputs=outputs, trained=True, matrices=matrices)
         # Adding its result to the projection's. A sum's gradient passes straight on.
-        cost.add("activation_bytes", 3 * rows * outputs * self.number_bytes, backward_times=0)
+        cost.add("activation_bytes", 3 * rows * outputs * cost.element_bytes, backward_times=0)
         cost.add("operators", self.batch_count, backward_times=0)
 
     def _attention(self, window: int | None) -> None:

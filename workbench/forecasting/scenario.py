@@ -181,6 +181,8 @@ class Scenario:
                 yield "dtype is float32, the default. GPUs are usually trained with dtype='bfloat16'."
         elif str(c.threads) not in hardware.rates:
             yield f"The profile is of {' and '.join(hardware.rates)} threads a rank, not {c.threads}."
+        if hardware.device == "cpu" and c.dtype == "bfloat16":
+            yield "A CPU's products are forecast at its float32 rate. With bfloat16 instructions they are faster."
         if keys := passed_over(c):
             yield (
                 f"The model's {' and '.join(keys)} cannot be run, and is not modelled: this is a plain "

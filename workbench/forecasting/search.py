@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from workbench.catalog.dispatchers import forecastable
 from workbench.config import Config
+from workbench.config.config import OVERLAP_NAMES
 from workbench.errors import ConfigError, impossible
 from workbench.forecasting.record import modelled
 from workbench.forecasting.scenario import Scenario
@@ -110,7 +111,8 @@ class _Search:
         if shape.tensor > 1:
             options["sequence_parallel"] = [True, False]
         if shape.expert > 1:
-            options["dual_batch_overlap"] = [False, True]
+            if not self.base.model_fields_set.intersection(OVERLAP_NAMES):
+                options["overlap"] = ["none", "paired", "halves"]
             if self.base.capacity_factor is None:
                 options["dispatch"] = list(dict.fromkeys([FIRST_DISPATCHER, *forecastable()]))
         return self._free(options)
@@ -120,6 +122,8 @@ class _Search:
             changes = {name: value for name, value in settings.items() if name not in GRID}
             if changes.get("sequence_parallel"):  # as `rules.resolve` would, which is too slow to call for each trial
                 changes["partial_send_recv"] = False
+            if "overlap" in changes:  # likewise
+                changes["dual_batch_overlap"] = changes["overlap"] == "halves"
             steps = list(self.scenario.steps(self._resolved(settings), **changes))
             excess = max(0, *(step.peak_memory.max() - step.memory_limit for step in steps))
             self.trials[key] = _Trial(float(excess), statistics.fmean(step.seconds for step in steps))
@@ -141,10 +145,10 @@ class _Search:
         options = self.options(best)
         while True:
             moves = [best | {name: value} for name, values in options.items() for value in values]
-            # Overlap splits each micro-batch in two. Halving their number as well keeps the batches as large as they
+            # `halves` splits each micro-batch in two. Halving their number as well keeps the batches as large as they
             # were, and the two changes may pay together where neither does alone.
-            if {"dual_batch_overlap", "micro_batches"} <= options.keys():
-                moves.append(best | {"dual_batch_overlap": True, "micro_batches": max(best["micro_batches"] // 2, 1)})
+            if {"overlap", "micro_batches"} <= options.keys():
+                moves.append(best | {"overlap": "halves", "micro_batches": max(best["micro_batches"] // 2, 1)})
             if (better := min([best, *moves], key=self.trial)) is best:
                 return best
             best = better

@@ -14,6 +14,7 @@ import numpy as np
 from workbench.arrays import Array
 from workbench.catalog.cost import Amount, Work
 from workbench.catalog.losses import LOSSES
+from workbench.config import kernel_choice
 from workbench.data.schedule import halves
 from workbench.forecasting.hardware import Hardware
 from workbench.forecasting.parts import BucketKey, Part, Walk
@@ -32,7 +33,7 @@ _PHASE_OF_PASS = {
     "backward": "backward",
 }
 # Under bfloat16, bytes moved for each trained parameter.
-_WIDENING_BYTES = 6 + 12 + 2  # after each micro-batch: cast its gradient, add it to the float32 one, and clear it
+_WIDENING_BYTES = 6 + 12  # after each batch, unless it is made in float32: cast its gradient, and add that to the total
 _NARROWING_BYTES = 6 + 4  # after the update: cast the master weight, and copy it to the model's
 
 Timed = list[tuple[Call, Duration]]
@@ -98,6 +99,8 @@ class Step:
         # With 1F1B, the slowest stage is busy throughout, and each other stage adds one micro-batch's time.
         training = self._elapsed["forward"] + self._elapsed["backward"]
         stage_seconds = self._slowest_of_each_stage(self._elapsed["reference"] + training)
+        if c.overlap == "paired" and not self._is_coupled:  # the reference goes through the pipeline with each forward
+            training = training + self._elapsed["reference"]
         micro_batch_seconds = self._slowest_of_each_stage(training / self._effective_micro_batches)
         self.bubble_seconds = float(micro_batch_seconds.sum() - micro_batch_seconds[stage_seconds.argmax()])
         busy = stage_seconds.max() + self.bubble_seconds + self._elapsed["optimizer"].max()
@@ -164,16 +167,41 @@ class Step:
         dense_seconds = self._in_lockstep(self._compute_seconds(*dense))
         expert_seconds = self._in_lockstep(self._compute_seconds(experts))
         hideable = sum(duration.hideable for _, duration in timed)
-        hidden: Amount = 0.0
-        if self.c.dual_batch_overlap:
-            # While one half-batch's tokens travel, the other computes. Of dispatch and combine, which are about equal,
-            # one meets the other's dense part, and one its experts.
-            hidden = np.minimum(hideable / 2, dense_seconds) + np.minimum(hideable / 2, expert_seconds)
+        hidden = self._hidden(name, part, hideable, dense_seconds, expert_seconds)
         exposed = self._book(timed, name, part, _share_of(hidden, hideable))
         compute = part.count * (dense_seconds + expert_seconds)
         self._elapsed[phase] += compute + exposed
         if phase == "backward" and part.layers:
             self._free_backward += compute - part.count * hidden
+
+    def _hidden(self, name: str, part: Part, hideable: Amount, dense_seconds: Array, expert_seconds: Array) -> Amount:
+        """The seconds of a pass's transfers that overlap hides, in one layer."""
+
+        def behind(dense: Amount, experts: Amount) -> Amount:
+            """Dispatch and combine are about equal. One meets work of the dense part, and one work of the experts."""
+            return np.minimum(hideable / 2, dense) + np.minimum(hideable / 2, experts)
+
+        if self.c.overlap == "halves":
+            return behind(dense_seconds, expert_seconds)
+        if self.c.overlap == "none":
+            return 0.0
+
+        def seconds(*works: Mapping[Work, Amount]) -> Array:
+            return self._in_lockstep(self._compute_seconds(*works))
+
+        forward = np.array([seconds(part.dense.forward), seconds(part.experts.forward)])
+        first_forward = _OTHER_PASS if self._is_coupled else "forward"  # which is the reference's partner
+        always = np.zeros_like(forward)  # [dense and experts, ranks] that runs beside every micro-batch's pass
+        if name in ("reference", first_forward) and self._runs_reference:
+            always = forward
+        elif _PHASE_OF_PASS[name] == "backward":
+            held_back = part.dense.deferrable_flops + part.adapters.deferrable_flops, part.experts.deferrable_flops
+            passes = 2 if self.c.recompute and part.layers else 1  # which share that work
+            always = np.array([seconds({"matrix_flops": flops / passes}) for flops in held_back])
+        # Without a pipeline, every backward but the last also meets the next forward.
+        meets_another = self.walk.grid.pipeline == 1 and not (self._is_coupled and name in ("reference", _OTHER_PASS))
+        share = 1 - 1 / self.c.micro_batches if meets_another else 0.0
+        return share * behind(*(always + forward)) + (1 - share) * behind(*always)
 
     # ---- The optimizer
 
@@ -202,7 +230,8 @@ class Step:
         self.walk.run("adamw", cost, parameters=updated)
         if self.c.dtype != "float32":
             cost.add("weight_bytes", trained * _NARROWING_BYTES, backward_times=0)
-            self._add_compute("backward", {"weight_bytes": trained * _WIDENING_BYTES * self.c.micro_batches})
+            if self.c.device == "gpu" or not kernel_choice(self.c, "linear"):
+                self._add_compute("backward", {"weight_bytes": trained * _WIDENING_BYTES * self.walk.batch_count})
         self._add_compute("optimizer", cost.forward)
         return trained, updated
 
@@ -284,7 +313,7 @@ class Step:
         has_own_reference = self._runs_reference and not self.c.lora
         return {
             "weights": self._trained * trained_bytes + frozen * number_bytes,
-            "gradients": self._trained * trained_bytes,
+            "gradients": self._trained * 4,  # always float32
             "optimizer": self._updated * 2 * 4,  # two float32 moments
             "reference": self._trained * number_bytes if has_own_reference else np.zeros(self.c.ranks),
             "activations": self._activation_bytes() * self.hardware.activation_factor,
@@ -299,7 +328,11 @@ class Step:
         outside = sum(part.count * part.kept_bytes for part in walk.parts if not part.layers)
         if not self.c.recompute:
             return (outside + sum(part.count * part.kept_bytes for part in layers)) * in_flight
-        inputs = sum(part.count for part in layers) * walk.residual_tokens * (walk.model.hidden * walk.number_bytes)
+        inputs = (
+            sum(part.count for part in layers)
+            * walk.residual_tokens
+            * (walk.model.hidden * layers[0].dense.element_bytes)
+        )
         largest_layer = np.max([np.where(part.count > 0, part.kept_bytes, 0) for part in layers], axis=0)
         return (outside + inputs) * in_flight + largest_layer / self._effective_micro_batches
 

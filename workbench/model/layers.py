@@ -9,6 +9,7 @@ from workbench.data.batches import Batch
 from workbench.model.ops import Ops
 from workbench.model.weights import Weight
 from workbench.weights.pieces import Piece
+from workbench_kernels._bfloat16 import computable
 
 
 def weights_of(module: nn.Layer) -> list[Weight]:
@@ -44,7 +45,8 @@ class Linear(nn.Layer):
         self.adds_bias = True  # if it has one. Of ranks whose results are summed, only one may
 
     def forward(self, x: Tensor, counts: Array | None = None) -> Tensor:
-        return self.ops.linear(x, self.weight.value, self.bias.value if self.bias and self.adds_bias else None, counts)
+        bias = computable(self.bias.value) if self.bias and self.adds_bias else None
+        return self.ops.linear(x, self.weight.value, bias, counts)
 
 
 class RmsNorm(nn.Layer):
@@ -55,7 +57,7 @@ class RmsNorm(nn.Layer):
         self.weight = Weight([Piece.whole(f"{name}.weight", width)])
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight.value, self.eps)
+        return self.ops.rms_norm(x, computable(self.weight.value), self.eps)
 
 
 class Residual(nn.Layer):

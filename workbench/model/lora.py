@@ -4,6 +4,7 @@ An adapted projection gives x @ W.T + scale * x @ A.T @ B.T, where only A [rank,
 """
 
 import contextlib
+import contextvars
 import dataclasses
 from collections.abc import Collection, Iterator
 
@@ -15,25 +16,27 @@ from workbench.model.layers import Linear, Wrapper, weights_of
 from workbench.model.weights import Weight
 from workbench.weights.pieces import Piece
 
+_are_on = contextvars.ContextVar("adapters", default=True)  # for each pass, since two may take turns in one model
+
+
+@contextlib.contextmanager
+def adapters_off() -> Iterator[None]:
+    """Inside it a model computes as if it had no adapters, and so serves as the reference."""
+    before = _are_on.set(False)
+    try:
+        yield
+    finally:
+        _are_on.reset(before)
+
 
 @dataclasses.dataclass
 class Adapters:
-    """The settings and the switch that all of a model's adapters share."""
+    """The settings that all of a model's adapters share."""
 
     rank: int
     scale: float
     targets: Collection[str]
     on_experts: bool  # the routed ones
-    enabled: bool = True
-
-    @contextlib.contextmanager
-    def off(self) -> Iterator[None]:
-        """Inside it the model computes as if it had no adapters, and so serves as the reference."""
-        self.enabled = False
-        try:
-            yield
-        finally:
-            self.enabled = True
 
     def add_to(self, model: nn.Layer) -> None:
         """Freezes the model, and adapts each targeted projection."""
@@ -84,7 +87,7 @@ class _Adapted(Wrapper):
 
     def forward(self, x: Tensor, counts: Array | None = None) -> Tensor:
         y = self.inner(x, counts)
-        if not self.settings.enabled or not x.shape[0]:
+        if not _are_on.get() or not x.shape[0]:
             return y
         linear = self.inner.ops.linear
         changes = []  # [rows, outputs] for each of the joined projections

@@ -6,9 +6,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from paddle import Tensor
+
 from workbench.catalog.kernels import JOINS, KERNEL_OF_TOGGLE, KERNELS
 from workbench.catalog.registry import USER_KERNELS
 from workbench.config import Config, kernel_choice
+from workbench_kernels import _routines
+from workbench_kernels._bfloat16 import computable
 
 
 @dataclasses.dataclass
@@ -33,20 +37,27 @@ def module_of(name: str) -> ModuleType:
     return importlib.import_module(f"workbench_kernels.{name}")
 
 
+def _on_computable_weights(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's kernel is written in Paddle's operators, which take no bfloat16 on a CPU."""
+    return lambda *arguments: kernel(*(computable(a) if isinstance(a, Tensor) else a for a in arguments))
+
+
 def _implementation(c: Config, name: str) -> tuple[Callable[..., Any], str]:
     """The function that runs an operation, and what to call it in the run's record."""
     module = module_of(name)
     choice = kernel_choice(c, name)
     if isinstance(choice, str):
-        return USER_KERNELS[choice].load(), f"registered: {choice}"
+        return _on_computable_weights(USER_KERNELS[choice].load()), f"registered: {choice}"
+    dtype = c.dtype if hasattr(module, "weights") else "float32"  # it imports that to take weights of either type
     if not choice:
-        return module.plain, "plain Paddle"
+        widens = dtype == "bfloat16" and c.device == "cpu"
+        return module.plain, "plain Paddle, on widened bfloat16" if widens else "plain Paddle"
     if c.device == "gpu":
         if hasattr(module, "gpu"):
             return module.gpu, module.ON_GPU
         return module.plain, "plain Paddle: there is no fused version for a GPU"
-    if hasattr(module, "_blas"):  # it imports that to multiply matrices
-        return module.fused, f"fused: Numba and {module._blas.name()}"
+    if hasattr(module, "_routines"):  # and this to multiply matrices
+        return module.fused, f"fused: Numba and {_routines.describe(dtype)}"
     return module.fused, "fused: Numba"
 
 

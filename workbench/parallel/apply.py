@@ -36,7 +36,7 @@ class _TapedLayer(Wrapper):
         tape.comm.pulse.beats += 1  # a sign of progress, so that the run is not taken for stalled
         x = tape.cut(x)
         tape.layer = self.number
-        tape.later(lambda: self.after_backward(self.number))
+        tape.after_weight_gradients(lambda: self.after_backward(self.number))
         y = tape.recompute(lambda: self.inner(x, *rest)) if self.recompute else self.inner(x, *rest)
         tape.layer = -1  # outside the layers
         return y

@@ -17,6 +17,7 @@ import paddle
 from paddle import Tensor
 
 from workbench.parallel.engine import Engine, Ranks, Request
+from workbench.parallel.phases import PhaseClock
 from workbench.protocol import Label, Pulse, Transfer
 from workbench.topology.grid import AXES, Axis, Grid
 from workbench.topology.link import Wire
@@ -39,6 +40,15 @@ class Pending:
             finish()
         return self.result
 
+    def then(self, change: Callable[[Tensor], Tensor]) -> "Pending":
+        """The same transfer, whose result goes through `change` once it has arrived."""
+
+        def finish() -> None:
+            changed.result = change(self.wait())
+
+        changed = Pending(self.result, finish)
+        return changed
+
 
 def _bytes(x: Tensor) -> int:
     return math.prod(x.shape) * x.element_size()
@@ -57,6 +67,7 @@ class Communicator:
         self.wire = wire
         self.pulse = pulse or Pulse()
         self.clock = clock
+        self.phase = PhaseClock(clock)
         self.rank = engine.rank if engine else 0
         self._ledger: list[Transfer] = []
         self._transfers_so_far = collections.Counter[str]()  # by channel

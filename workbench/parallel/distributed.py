@@ -4,7 +4,7 @@ Point-to-point traffic gets a two-rank group for each direction. On one shared g
 that both send before they receive would block each other, and Gloo's message tags would drift apart.
 
 Gloo has no all-to-all or reduce-scatter, so those are built from its send and receive. Its calls also
-block whatever they are port_text, so each group makes them on a thread of its own.
+block whatever they are asked, so each group makes them on a thread of its own.
 """
 
 import itertools
@@ -22,6 +22,7 @@ from paddle.base import core
 from paddle.base.core import ReduceOp
 
 from workbench.parallel.engine import Ranks
+from workbench_kernels._bfloat16 import computable
 
 
 class _Request:
@@ -157,7 +158,8 @@ class PaddleEngine:
         rows = [out.shape[0]] * len(group)
 
         def add_up() -> None:
-            paddle.assign(parts.reshape([len(group), *out.shape]).sum(0, x.dtype), output=out)
+            total = computable(parts).reshape([len(group), *out.shape]).sum(0)
+            paddle.assign(total.astype(out.dtype), output=out)
 
         return _Request(self.all_to_all(group, x, parts, rows, rows).waits, add_up)
 

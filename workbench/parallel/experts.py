@@ -15,6 +15,7 @@ from workbench.parallel import dispatch as dispatchers
 from workbench.parallel import tape as tapes
 from workbench.parallel.communicator import Group
 from workbench.parallel.exchange import Exchange
+from workbench.parallel.narrow import for_activations
 
 
 class Routed(NamedTuple):
@@ -35,7 +36,7 @@ class ExpertParallel(Wrapper):
         super().__init__(moe)
         for weight in weights_of(moe.experts):
             weight.keep_experts(group.index, group.size)
-        self.group = group
+        self.group = for_activations(group, c)
         self.observe = observe
         self.configure(c)
 
@@ -63,7 +64,7 @@ class ExpertParallel(Wrapper):
         moe = self.inner
         shared: list[Tensor] = []  # the shared expert's output, if it ran behind the dispatch
         exchange = Exchange(moe, self.group, self.config.capacity_factor)
-        if moe.shared is not None and self.config.dual_batch_overlap:
+        if moe.shared is not None and self.config.overlap != "none":
             exchange.behind = lambda: shared.append(tapes.current().cut(moe.shared(x)))
         y = self.dispatcher(x, experts, weights, exchange)
         if moe.shared is not None:

@@ -11,13 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 from mpi4py import MPI
 from paddle import Tensor
 
 from workbench.parallel.engine import Ranks
+from workbench_kernels._bfloat16 import sum_rows
 from workbench_kernels._buffers import Array, view
 
 POLL_SECONDS = 0.0007
+"""Over a network, where a transfer stalls at each handshake and each full socket."""
+POLL_SECONDS_IN_SHARED_MEMORY = 0.01
+"""There a transfer is a copy by the same cores. Polling as often would cost a small step 5%, and hide nothing."""
+
+
+def _add_bfloat16(incoming: Any, total: Any, _datatype: MPI.Datatype) -> None:
+    own = np.frombuffer(total, np.uint16)
+    sum_rows(np.stack([np.frombuffer(incoming, np.uint16), own]), own)
+
+
+_SUM_OF_BFLOAT16 = MPI.Op.Create(_add_bfloat16, commute=True)  # MPI has no such type
 
 
 class _Request:
@@ -67,17 +80,21 @@ class MpiEngine:
         self.pending: list[_Request] = []
         self._groups: dict[Ranks, Any] = {}
         self._wake = threading.Event()
+        shares_memory = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).size == self.size
+        self._pause = POLL_SECONDS_IN_SHARED_MEMORY if shares_memory else POLL_SECONDS
         threading.Thread(target=self._poll, daemon=True).start()
 
     def _poll(self) -> None:
         while self._wake.wait():
-            time.sleep(POLL_SECONDS)
-            with self.lock:
-                if all([request.test() for request in self.pending]):  # noqa: C419  (each must be tested)
-                    self._wake.clear()
+            time.sleep(self._pause)
+            self.keep_moving()
 
     def keep_moving(self) -> None:
-        self._wake.set()
+        with self.lock:
+            if all([request.test() for request in self.pending]):  # noqa: C419  (each must be tested)
+                self._wake.clear()
+            else:
+                self._wake.set()
 
     def prepare(self, groups: Sequence[Ranks], neighbours: Sequence[tuple[int, int]]) -> None:
         with self.lock:
@@ -124,7 +141,8 @@ class MpiEngine:
         return _Summed(request, parts, result)
 
     def all_reduce(self, group: Ranks, x: Tensor, largest: bool = False) -> _Request:
-        return self._start([(self._groups[group].Iallreduce, MPI.IN_PLACE, view(x), MPI.MAX if largest else MPI.SUM)])
+        operation = MPI.MAX if largest else _SUM_OF_BFLOAT16 if x.dtype == paddle.bfloat16 else MPI.SUM
+        return self._start([(self._groups[group].Iallreduce, MPI.IN_PLACE, view(x), operation)])
 
     def broadcast(self, group: Ranks, x: Tensor) -> _Request:
         return self._start([(self._groups[group].Ibcast, view(x), 0)])
@@ -146,7 +164,10 @@ class _Summed:
 
     def wait(self) -> float:
         done = self.request.wait()
-        np.add(self.parts[0], self.parts[1], out=self.result)
-        for part in self.parts[2:]:
-            self.result += part
+        if self.result.dtype == np.uint16:
+            sum_rows(self.parts, self.result)
+        else:
+            np.add(self.parts[0], self.parts[1], out=self.result)
+            for part in self.parts[2:]:
+                self.result += part
         return done

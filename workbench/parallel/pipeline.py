@@ -1,6 +1,8 @@
 """Pipeline parallelism: passing activations between stages, and the order of forwards and backwards."""
 
+import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -9,19 +11,32 @@ from workbench.config import Config
 from workbench.data.batches import Batch
 from workbench.parallel import tape as tapes
 from workbench.parallel.communicator import Communicator, Label, Pending
+from workbench.parallel.narrow import narrows
+from workbench_kernels._bfloat16 import narrowed, widened
 
 
-def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> Iterator[tuple[str, int]]:
-    """Yields ("forward" or "backward", the micro-batch's number) in the order in which `stage` runs them.
+class Turn(NamedTuple):
+    """The micro-batches whose forward and backward a stage runs at one time, by their numbers."""
 
-    It begins with one extra forward for each later stage, then alternates, and ends with the backwards that are left.
+    forward: int | None = None
+    backward: int | None = None
+
+
+def one_forward_one_backward(stage: int, stages: int, micro_batches: int, *, paired: bool) -> Iterator[Turn]:
+    """A stage begins with one extra forward for each later stage, then alternates, and ends with the backwards left.
+
+    If they are `paired`, each backward runs together with the next forward; but only without other stages, which would
+    then wait for each other unless they held twice the activations.
     """
-    ahead = stages - stage - 1
-    for tick in range(micro_batches + ahead):
+    if paired and stages == 1:
+        yield from (Turn(ahead, behind) for behind, ahead in itertools.pairwise([None, *range(micro_batches), None]))
+        return
+    later_stages = stages - stage - 1
+    for tick in range(micro_batches + later_stages):
         if tick < micro_batches:
-            yield "forward", tick
-        if tick >= ahead:
-            yield "backward", tick - ahead
+            yield Turn(forward=tick)
+        if tick >= later_stages:
+            yield Turn(backward=tick - later_stages)
 
 
 class Pipe:
@@ -35,6 +50,7 @@ class Pipe:
         self.comm = comm
         self.hidden = hidden
         self.dtype = c.dtype
+        self.narrows = narrows(c)
         self.previous = stages.ranks[stages.index - 1]
         self.next = stages.ranks[(stages.index + 1) % stages.size]
         self.tensor = comm["tensor"]
@@ -80,7 +96,7 @@ class Pipe:
         """
         if self.partial:
             x = x.reshape([self.tensor.size, -1])[self.tensor.index]
-        self._sends.append(self.comm.send(peer, x, label._replace(layer=-1)))
+        self._sends.append(self.comm.send(peer, narrowed(x) if self.narrows else x, label._replace(layer=-1)))
         self.comm.keep_moving()
         return Pending(paddle.empty([0]))
 
@@ -93,4 +109,5 @@ class Pipe:
         x = self.comm.receive(peer, [elements], self.dtype, label).wait()
         if self.partial:
             x = self.tensor.all_gather(x, label._replace(purpose="tensor")).wait()
-        return Pending(x.reshape([tokens, self.hidden]))
+        x = x.reshape([tokens, self.hidden])
+        return Pending(widened(x) if self.narrows else x)

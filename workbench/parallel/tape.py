@@ -5,19 +5,22 @@ exchange, and a tape records the segments, starts and waits; backward replays it
 zeros for a gradient that never came. One rule keeps it right: a tensor that is used on both sides of
 an exchange must be `cut` first, so that no part of the graph belongs to two segments.
 
-For dual-batch overlap, each half of a batch runs as a greenlet with a tape of its own. A half that
-is about to wait hands over to the other, in forward and in backward, and the model never knows.
+For overlap, several passes run as greenlets, each with a tape of its own: the halves of a batch, or the
+reference's pass, a forward and a backward. One that is about to wait hands over to the next, and the
+model never knows. A backward can also hold its weights' gradients back until it has to wait.
 """
 
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import greenlet
 import paddle
 from paddle import Tensor
 
 from workbench.parallel.communicator import Communicator, Label, Pending
+from workbench.protocol import HELD_BACK
+from workbench_kernels._gradients import held_back
 
 Move = Callable[[Tensor, Label], Pending]
 """Starts a transfer of a tensor, to be booked under that label."""
@@ -26,7 +29,7 @@ _current: contextvars.ContextVar["Tape"] = contextvars.ContextVar("tape")
 
 
 def current() -> "Tape":
-    """The tape of the batch, or of the half of one, that is running."""
+    """The tape of the pass that is running."""
     return _current.get()
 
 
@@ -54,9 +57,9 @@ class Tape:
         self.comm = comm
         self.pass_name = pass_name  # for the ledger, like `layer`
         self.layer = -1  # outside the layers
-        self.interleaved = False  # another half is running beside this one
         self._steps: list[Callable[[], Any]] = []
-        self._started_since_switch = False  # this half has started a transfer since it last handed over
+        self._held_at_start = 0  # weights' gradients that were held back when the last transfer began
+        self._started_since_switch = False  # this pass has started a transfer since it last handed over
 
     def label(self, purpose: str) -> Label:
         return Label(purpose, self.pass_name, self.layer)
@@ -65,6 +68,17 @@ class Tape:
         """Runs `step` when backward gets back to this point."""
         if paddle.is_grad_enabled():
             self._steps.append(step)
+
+    def after_weight_gradients(self, step: Callable[[], Any]) -> None:
+        """Like `later`, but it also waits for the gradients that backward has held back by then."""
+
+        def run_or_queue() -> None:
+            if (queue := held_back.get()) is not None:
+                queue.append(step)
+            else:
+                step()
+
+        self.later(run_or_queue)
 
     def cut(self, x: Tensor) -> Tensor:
         """Returns x as a new leaf. Its gradient gathers there, and flows on into x when backward reaches this point."""
@@ -125,44 +139,85 @@ class Tape:
         self.later(again)
         return leaf
 
-    def backward(self) -> None:
-        """Runs the steps from the last to the first. A recomputation adds its own on the way."""
+    def backward(self, *, hold_back: bool = False) -> None:
+        """Runs the steps from the last to the first. A recomputation adds its own on the way.
+
+        With `hold_back`, weights' gradients wait for the next transfer, and are computed behind it.
+        """
+        queue: list[Callable[[], object]] = []
+        before = held_back.set(queue if hold_back else None)
         while self._steps:
             self._steps.pop()()
+        self._catch_up(len(queue))
+        held_back.reset(before)
+
+    def _catch_up(self, count: int) -> None:
+        """Runs the first `count` of what is held back. The clock has no say, since collectives are among it."""
+        if count and (queue := held_back.get()):
+            with self.comm.phase(HELD_BACK):
+                for _ in range(count):
+                    queue.pop(0)()
 
     def _begin(self, move: Move, x: Tensor, label: Label) -> Pending:
         pending = move(x, label)
         if pending.in_flight:
             self._started_since_switch = True
+        self._held_at_start = len(held_back.get() or ())  # what is held back from now on is for the next transfer
         return pending
 
     def _finish(self, pending: Pending) -> Tensor:
-        """Waits for a transfer. The other half gets a turn first, once for all that were started together."""
-        if self.interleaved and self._started_since_switch:
-            self._started_since_switch = False
-            recording = paddle.is_grad_enabled()
+        """Waits for a transfer. All other work gets a turn first, once for the transfers that were started together."""
+        has_partners = _partners.get(None) is not None
+        if self._started_since_switch and (has_partners or self._held_at_start):
             self.comm.keep_moving()
-            greenlet.getcurrent().parent.switch()
-            paddle.set_grad_enabled(recording)  # the flag is the thread's, and the other half may have changed it
+            self._catch_up(self._held_at_start)
+            if has_partners:
+                _hand_over()
+        self._started_since_switch = False
         return pending.wait()
 
 
-def interleave(tapes: Sequence[Tape], work: Callable[[int], Any]) -> None:
-    """Runs work(i) under tapes[i], taking turns at the exchanges."""
+class Pass(NamedTuple):
+    """Work to run under a tape, and its phase on the timeline."""
+
+    phase: str
+    tape: Tape
+    work: Callable[[], Any]
+
+
+_partners: contextvars.ContextVar[list[greenlet.greenlet]] = contextvars.ContextVar("partners")
+"""Set where passes take turns, to those that come before the running one."""
+
+
+def _hand_over() -> None:
+    recording = paddle.is_grad_enabled()
+    greenlet.getcurrent().parent.switch()
+    paddle.set_grad_enabled(recording)  # the flag is the thread's, and another pass may have changed it
+
+
+def let_earlier_passes_end() -> None:
+    """Returns once all that `interleave` was given before the running pass have ended."""
+    while not all(partner.dead for partner in _partners.get([])):
+        _hand_over()
+
+
+def interleave(passes: Sequence[Pass]) -> None:
+    """Runs the passes together. They take turns at the exchanges, in the order given."""
     recording = paddle.is_grad_enabled()
 
-    def run_half(index: int) -> None:
-        _current.set(tapes[index])
-        tapes[index].interleaved = len(tapes) > 1
+    def run(index: int) -> None:
+        _current.set(passes[index].tape)
+        if len(passes) > 1:
+            _partners.set(runners[:index])
         paddle.set_grad_enabled(recording)
-        work(index)
+        passes[index].work()
 
-    if len(tapes) == 1:
-        contextvars.copy_context().run(run_half, 0)
-        return
-    halves = [greenlet.greenlet(run_half) for _ in tapes]
-    while not all(half.dead for half in halves):
-        for index, half in enumerate(halves):
-            if not half.dead:
-                half.switch(index)
+    runners = [greenlet.greenlet(run) for _ in passes]  # each has context variables of its own
+    phase = passes[0].tape.comm.phase
+    with phase(passes[0].phase):
+        while not all(runner.dead for runner in runners):
+            for index, runner in enumerate(runners):
+                if not runner.dead:
+                    phase.change_to(passes[index].phase)
+                    runner.switch(index)
     paddle.set_grad_enabled(recording)

@@ -20,6 +20,7 @@ from workbench.model.layers import Linear, Wrapper, weights_of
 from workbench.parallel import tape as tapes
 from workbench.parallel.communicator import Group, Label, Pending
 from workbench.parallel.experts import ExpertParallel
+from workbench.parallel.narrow import for_activations
 from workbench.parallel.tape import Move
 from workbench.topology.grid import share
 from workbench_kernels.head import summarise
@@ -179,7 +180,8 @@ def _split_weights(block: nn.Layer, group: Group) -> None:
 
 def split_tensors(decoder: Decoder, group: Group, c: Config) -> None:
     """Changes `decoder` in place into this rank's part of it."""
-    crossings = _Crossings(group, c.sequence_parallel)
+    crossings = _Crossings(for_activations(group, c), c.sequence_parallel)
+    in_float32 = _Crossings(group, c.sequence_parallel)  # for the sums behind a norm or a softmax
     decoder.targets_only = False  # ranks hold equal slices of all the tokens
 
     def split(block: nn.Layer, before: Crossing | None, after: Crossing | None) -> nn.Layer:
@@ -189,7 +191,7 @@ def split_tensors(decoder: Decoder, group: Group, c: Config) -> None:
     if decoder.first:
         decoder.embedding = split(decoder.embedding, None, crossings.leave)
     for layer in decoder.layers:
-        _split_norm(layer.attention, group, crossings.total)
+        _split_norm(layer.attention, group, in_float32.total)
         layer.attention = split(layer.attention, crossings.enter, crossings.leave)
         if isinstance(layer.mlp, ExpertParallel):
             for weight in weights_of(layer.mlp):
@@ -204,7 +206,8 @@ def split_tensors(decoder: Decoder, group: Group, c: Config) -> None:
             layer.attention_add = _OwnTokens(layer.attention_add, group)
             layer.mlp_add = _OwnTokens(layer.mlp_add, group)
     if decoder.last:
-        head = _SplitHead(decoder.head, group, crossings.join, gather_logits=not c.tensor_parallel_output)
+        join = in_float32.join if c.tensor_parallel_output else crossings.join
+        head = _SplitHead(decoder.head, group, join, gather_logits=not c.tensor_parallel_output)
         decoder.head = split(head, crossings.enter, None)
     if c.sequence_parallel:  # the norms between the blocks see a slice of the tokens
         for weight in weights_of(decoder):

@@ -1,14 +1,18 @@
 """Inside one step of one run: what each rank does when, and which operators take the time."""
 
+import collections
 import math
 
+import numpy as np
 import pandas as pd
 
+from workbench.arrays import Array
 from workbench.catalog.kernels import KERNEL_OF_TOGGLE
 from workbench.plots import _captions as captions
 from workbench.plots import _charts as charts
 from workbench.plots._canvas import Sheet
 from workbench.plots.palette import COLOURS
+from workbench.protocol import HELD_BACK
 from workbench.results import phrases
 from workbench.results.run import PHASES, PURPOSES, RunRecord
 from workbench.results.study import StudyRecord
@@ -32,7 +36,7 @@ def timeline(study: StudyRecord) -> pd.DataFrame:
 
 def _measured_bubble(spans: pd.DataFrame) -> float:
     """The share of the ranks' time that they spend waiting, until the last backward ends."""
-    end = spans.loc[spans["name"] == "backward", "end"].max()
+    end = spans.loc[spans["name"].isin(["backward", HELD_BACK]), "end"].max()
     waits = spans[spans["name"] == "waiting"]
     idle_seconds = (waits["end"].clip(upper=end) - waits["start"].clip(upper=end)).sum()
     return float(idle_seconds / (end * spans["rank"].nunique()))
@@ -42,6 +46,27 @@ def _ideal_bubble(run: RunRecord) -> float:
     """That share, if all stages and micro-batches take equally long."""
     stages = _stages(run)
     return (stages - 1) / (run.config["micro_batches"] + stages - 1)
+
+
+def _behind_exchanges(spans: pd.DataFrame) -> tuple[dict[str, float], float]:
+    """Seconds on a mean rank: that it computes while tokens travel, by phase; and that they travel."""
+    behind: dict[str, float] = collections.defaultdict(float)
+    travelling = 0.0
+    for _, own in spans.groupby("rank"):
+        edges = np.unique(own[["start", "end"]])
+        seconds = np.diff(edges) / spans["rank"].nunique()
+
+        def covers(rows: pd.DataFrame, edges: Array = edges) -> Array:
+            """For each stretch between two edges, whether one of these spans lies over it."""
+            begun, ended = (np.searchsorted(np.sort(rows[end]), edges[:-1], side="right") for end in ("start", "end"))
+            return begun > ended
+
+        in_flight = covers(own[own["name"].isin(["dispatch", "combine"])])
+        is_free = ~covers(own[own["lane"] == "blocked"])
+        travelling += seconds[in_flight].sum()
+        for name, rows in own[own["lane"] == "compute"].groupby("name", sort=False):
+            behind[str(name)] += seconds[in_flight & is_free & covers(rows)].sum()
+    return {name: seconds for name, seconds in behind.items() if seconds}, travelling
 
 
 def draw_timeline(data: pd.DataFrame, study: StudyRecord) -> Sheet:
@@ -66,12 +91,18 @@ def draw_timeline(data: pd.DataFrame, study: StudyRecord) -> Sheet:
     axes.set(xlim=(0, data["end"].max() / unit.size), ylim=(ranks - 0.5, -0.5))
     axes.set_xlabel(f"{unit.name} into step {data['step'].iloc[0]}")
     drawn = set(data["name"])
-    sheet.add_to_legend({name: COLOURS[name] for name in (*PHASES, *PURPOSES) if name in drawn})
+    sheet.add_to_legend({name: COLOURS[name] for name in (*PHASES, HELD_BACK, *PURPOSES) if name in drawn})
 
     title = "What does each rank do during a step?"
     notes = []
     if has_transfers:
         notes.append("Thick bars are what a rank does; thin ones are transfers under way, by purpose.")
+    if run.config.get("dual_batch_overlap") or run.config.get("overlap") == "paired":
+        behind, travelling = _behind_exchanges(data)
+        if behind:
+            title = f"Ranks compute during {sum(behind.values()) / travelling:.0%} of the time that tokens travel"
+            shares = (f"{name} {phrases.amount(seconds, 'seconds')}" for name, seconds in behind.items())
+            notes.append(f"Behind dispatch and combine, on a mean rank: {phrases.listed(shares)}.")
     if is_pipeline:
         title = "The pipeline bubble is {bubble:.0%}; (p−1)/(m+p−1) gives {ideal_bubble:.0%}".format(**data.attrs)
         notes.append(

@@ -4,6 +4,8 @@ import colorsys
 import itertools
 from collections.abc import Iterable, Iterator
 
+from workbench.protocol import HELD_BACK
+
 INK = "#1f2328"
 MUTED = "#59636e"
 GREY = "#b4b9bf"
@@ -24,7 +26,7 @@ WINE = "#882255"
 COLOURS = {
     # phases
     "reference": SKY, "forward": BLUE, "backward": GREEN, "optimizer": INDIGO,
-    "communication": ORANGE, "waiting": GREY, "hidden": YELLOW, "other": MUTED,
+    HELD_BACK: "#8fd9a8", "communication": ORANGE, "waiting": GREY, "hidden": YELLOW, "other": MUTED,
     # purposes, in colours that no phase has, since the timeline shows both
     "dispatch": RED, "combine": PINK, "routing": INK, "gradients": WINE, "parameters": "#999933",
     "tensor": "#44aa99", "pipeline": "#aa4499", "checkpoint": "#ddcc77", "metrics": MUTED,

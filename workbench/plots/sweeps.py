@@ -17,6 +17,7 @@ _AXIS_LABELS = {
     "ranks": "ranks",
     "hidden": "hidden width",
     "link": "link",
+    "dtype": "number type",
 }
 MOST_ROWS = 6
 
@@ -31,7 +32,7 @@ def _warnings(about: dict[str, Any]) -> list[str]:
 
 def dispatch(table: pd.DataFrame, about: dict[str, Any]) -> Figure:
     """Bytes and time along the first axis that varies, with a row of plots for each combination of the others."""
-    table = table.assign(link=table["link"].fillna("none"))
+    table = table.assign(link=table["link"].fillna("none"), dtype=table.get("dtype", "float32"))
     varied = [name for name in _AXIS_LABELS if table[name].nunique() > 1]
     along, *others = varied or ["top_k"]
     fixed = {name: table[name].iloc[0] for name in _AXIS_LABELS if name not in (along, *others)}
@@ -62,7 +63,7 @@ def dispatch(table: pd.DataFrame, about: dict[str, Any]) -> Figure:
 def _draw_combination(
     bytes_axes: Axes, time_axes: Axes, table: pd.DataFrame, along: str, colours: dict[str, str], title: str
 ) -> None:
-    if along == "link":  # names, which keep their order and are spaced evenly
+    if along in ("link", "dtype"):  # names, which keep their order and are spaced evenly
         ticks = list(table[along].unique())
         x = list(range(len(ticks)))
     else:

@@ -166,5 +166,7 @@ def _parity_cell(row: Comparison) -> Cell:
         case "differs":
             where = [f"from step {parity.parts_at}" if parity.parts_at else None, parity.parameter]
             return Cell(str(parity), note=", ".join(filter(None, where)), tone="bad")
+        case "not comparable" if parity.is_across_types:
+            return Cell(f"{parity.error:.1%} off", parity.error, note=f"{row.baseline.config['dtype']}'s gradient")
         case "not comparable":
             return Cell(str(parity), tone="muted")

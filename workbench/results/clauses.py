@@ -76,5 +76,7 @@ def parity(row: Comparison) -> str:
             return "trains the same model"
         case "differs":
             return "does not train the same model"
+        case "not comparable" if row.parity.is_across_types:
+            return f"has a first gradient {row.parity.error:.1%} away from that in {row.baseline.config['dtype']}"
         case "not comparable":
             return f"is not comparable in what it trains ({row.parity.reason})"

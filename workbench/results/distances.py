@@ -27,6 +27,7 @@ class Distance(NamedTuple):
     parameter: str | None  # None for a single number
     overall: float  # of all parameters as one vector
     experts_pooled: float  # like `error`, with all experts as one parameter
+    is_exact: bool  # bit for bit, which an `error` of 0 need not be
 
 
 def _norms(fingerprints: Array) -> Array:
@@ -82,6 +83,7 @@ class Yardstick:
             parameter=run.parameters[int(errors.argmax())],
             overall=float(np.linalg.norm(distances) / np.linalg.norm(sizes)),
             experts_pooled=float(errors[~is_expert].max(initial=of_experts)),
+            is_exact=np.array_equal(run.arrays[array], self.baseline.arrays[array]),
         )
 
 
@@ -122,5 +124,5 @@ def by_step(yardstick: Yardstick, run: RunRecord) -> Iterator[tuple[int, list[Di
         found = of_fingerprints({name: name for name in _FIRST_FINGERPRINTS.get(update, ())})
         for quantity, errors in of_columns.items():
             if not np.isnan(error := float(errors[row])):
-                found.append(Distance(quantity, error, None, error, error))
+                found.append(Distance(quantity, error, None, error, error, is_exact=error == 0))
         yield step, found + of_fingerprints({quantity: f"{quantity} after {update}" for quantity in STATE})

@@ -21,10 +21,10 @@ LEAST_TOLERANCES = {"loss": 1e-3, "gradient norm": 1e-3, "first moment": 1e-2, "
 """Of what is compared through the whole run. They widen as rounding grows."""
 
 BFLOAT16_TOLERANCES = {
-    "gradient 1": 5e-2, "update": 0.5, "gradient 2": 0.2,
-    "loss": 5e-2, "gradient norm": 5e-2, "first moment": 0.2, "second moment": 0.2, "weights": 0.5,
+    "gradient 1": 5e-2, "update": 0.3, "gradient 2": 0.3,
+    "loss": 5e-2, "gradient norm": 2e-2, "first moment": 0.3, "second moment": 0.2, "weights": 0.6,
 }  # fmt: skip
-"""From the type's eight bits of precision, not from a measurement."""
+"""At least twice the worst that was measured of right configurations on a CPU, where no token flipped."""
 
 GROWTH = 30
 """Rounding builds up by degrees, and a fault sets in at once. So an error may be this many times the largest before."""
@@ -47,6 +47,11 @@ class Parity:
     parts_at: int | None = None  # the first step at which they are shown to differ
     undecidable: bool = False  # they are the same up to `agrees_to`, and rounding hides what happens after it
 
+    @property
+    def is_across_types(self) -> bool:
+        """The runs' mathematics differs in dtype alone. `error` is then the distance between their first gradients."""
+        return self.verdict == "not comparable" and self.error is not None
+
     def __str__(self) -> str:
         extent = f" up to step {self.agrees_to}" if self.undecidable else ""
         error = f" ({self.error:.0e})" if self.error else ""
@@ -62,6 +67,8 @@ class Fault(NamedTuple):
 
 def compare(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | None = None) -> Parity:
     """The verdict on `run`, from what both runs recorded. Many runs are judged faster with their baseline's `yardstick`."""
+    if differ_in_dtype_alone(baseline, run) and _have_gradients(baseline, run):
+        return _across_types(yardstick or Yardstick(baseline), run)
     if run.mathematics != baseline.mathematics:
         names = identity.differences(run.mathematics, baseline.mathematics)
         settings = [name for name in names if run.config.get(name) != baseline.config.get(name)]
@@ -69,9 +76,27 @@ def compare(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | None = N
     return compare_records(baseline, run, yardstick)
 
 
+def differ_in_dtype_alone(baseline: RunRecord, run: RunRecord) -> bool:
+    return identity.differences(run.mathematics, baseline.mathematics) == ["dtype"]
+
+
+def _have_gradients(*runs: RunRecord) -> bool:
+    return all("gradient 1" in run.arrays for run in runs)
+
+
+def _across_types(yardstick: Yardstick, run: RunRecord) -> Parity:
+    """No tolerance says how much rounding a model can bear, so this gives a number and no verdict."""
+    first = yardstick.of_fingerprint(run, "gradient 1", "gradient 1")
+    reason = (
+        f"the mathematics differs in dtype: the first gradient is {first.overall:.1e} from "
+        f"{yardstick.baseline.config['dtype']}'s over all weights, and at worst {first.error:.1e}, in {first.parameter}"
+    )
+    return Parity("not comparable", first.overall, reason, first.parameter, {"gradient 1": first.error})
+
+
 def compare_records(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | None = None) -> Parity:
     """Likewise, whatever their settings say."""
-    if not all("gradient 1" in one.arrays for one in (baseline, run)):
+    if not _have_gradients(baseline, run):
         has_forecast = "modelled" in (run.basis, baseline.basis)
         reason = "a forecast has no gradients" if has_forecast else "no step updated the weights"
         return Parity("not comparable", reason=reason)
@@ -84,7 +109,7 @@ def compare_records(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | 
     errors: dict[str, float] = {}
     for distance in measured:
         errors[distance.quantity] = max(distance.error, errors.get(distance.quantity, 0.0))
-    walk = _Walk(baseline, run)
+    walk = _Walk(baseline, run) if run.config["dtype"] == "float32" else _Bfloat16Walk(baseline, run)
     for step, of_step in steps.items():
         walk.take(step, of_step)
 
@@ -96,11 +121,17 @@ def compare_records(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | 
     if walk.obstacle:
         reason += f"; later steps cannot be judged, since {walk.obstacle}"
     first = next(distance for distance in measured if distance.quantity == "gradient 1")
-    return Parity("same", first.error, reason, first.parameter, errors, walk.agrees_to, None, bool(walk.obstacle))
+    error, parameter = first.error, first.parameter
+    if error > walk.tolerances["gradient 1"]:
+        error, parameter = first.experts_pooled, None
+        reason += "; so the first gradient is judged with all experts as one parameter"
+    return Parity("same", error, reason, parameter, errors, walk.agrees_to, None, bool(walk.obstacle))
 
 
 class _Walk:
     """Goes through two runs' steps in order, up to the first fault. Past an obstacle it still looks for one."""
+
+    tolerances = TOLERANCES | LEAST_TOLERANCES
 
     def __init__(self, baseline: RunRecord, run: RunRecord) -> None:
         self.baseline = baseline
@@ -108,7 +139,6 @@ class _Walk:
         self.agrees_to: int | None = None
         self.obstacle = ""  # why the steps after that cannot be shown to agree
         self.fault: Fault | None = None
-        self._tolerances = TOLERANCES | LEAST_TOLERANCES if run.config["dtype"] == "float32" else BFLOAT16_TOLERANCES
         self._rounding = 0.0  # the largest overall error of the steps so far
         self._state_agrees_to: int | None = None
         self._flips = 0  # so far
@@ -129,7 +159,7 @@ class _Walk:
                 continue
             if distance.quantity in distances.STATE and not self.obstacle:
                 self.agrees_to = self._state_agrees_to  # it may have gone astray in any step since
-            if not (self._flips_explain(distance) and step > distances.first_update(self.baseline)):
+            if not self._is_excused(step, distance):
                 self.fault = self._fault(step, distance)
                 return
             self.obstacle = self.obstacle or f"by step {step} {self._flipped}"
@@ -147,8 +177,12 @@ class _Walk:
             return math.inf
         if quantity in distances.STATE and self._rounding > UNDECIDABLE:  # single parameters go their own ways
             return math.inf
-        least = self._tolerances[quantity]
+        least = self.tolerances[quantity]
         return least if quantity in TOLERANCES else max(least, GROWTH * self._rounding)
+
+    def _is_excused(self, step: int, distance: Distance) -> bool:
+        """Of an error that is over its tolerance."""
+        return self._flips_explain(distance) and step > distances.first_update(self.baseline)
 
     def _flips_explain(self, distance: Distance) -> bool:
         if self._has_drifted and distance.quantity in distances.STATE:  # flips that feed on each other have no bound
@@ -170,6 +204,36 @@ class _Walk:
         if self._flips_explain(distance):  # but in the first update, so that none is shown to agree
             reason += f"; {self._flipped}, and rounding alone can do that: try another seed"
         return Fault(step, distance.error, reason, distance.parameter)
+
+
+class _Bfloat16Walk(_Walk):
+    """In eight bits, some token flips in most steps of a model with experts, the first included."""
+
+    tolerances = BFLOAT16_TOLERANCES
+    _is_exact = False  # from the first update until now
+
+    def take(self, step: int, of_step: list[Distance]) -> None:
+        super().take(step, of_step)
+        is_first_update = step == distances.first_update(self.baseline)
+        self._is_exact = (is_first_update or self._is_exact) and all(distance.is_exact for distance in of_step)
+        if is_first_update and not self.fault:
+            self.agrees_to = step
+
+    def _tolerance(self, quantity: str) -> float:
+        if self._is_exact and quantity in (
+            "gradient 2",
+            "first moment",
+        ):  # from equal weights, as the first gradient is
+            return self.tolerances["gradient 1"]
+        return super()._tolerance(quantity)
+
+    def _is_excused(self, step: int, distance: Distance) -> bool:
+        if distance.quantity == "gradient 1":
+            return self._flips_explain(distance)
+        # From then on, Adam gives a whole step to an expert that has gained a token, and so more flip, some unseen.
+        has_parted = self._flips or self._may_have_flipped or self._rounding
+        may_flip = bool(self.run.architecture.get("experts") and has_parted)
+        return may_flip and distance.overall <= self._tolerance(distance.quantity)
 
 
 def departure(run: RunRecord) -> Fault | None:

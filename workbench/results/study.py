@@ -14,7 +14,7 @@ import pydantic
 
 from workbench.config import Config
 from workbench.results.distances import Yardstick
-from workbench.results.parity import Parity, compare
+from workbench.results.parity import Parity, compare, differ_in_dtype_alone
 from workbench.results.roster import Authored, Roster
 from workbench.results.run import PHASES, RunRecord, json_safe
 from workbench.results.statistics import FEWEST_ROUNDS, Speedup, judged, log_ratios, mean_ratio, rounds_to_decide
@@ -305,9 +305,19 @@ class StudyRecord:
         first = next(alike, None)
         return first if next(alike, None) else None
 
+    def _in_another_type(self, run: RunRecord) -> RunRecord | None:
+        """An earlier real run with the same mathematics but for dtype, so that the two types are compared once."""
+        if run.basis == "modelled":
+            return None
+        earlier = itertools.takewhile(lambda other: other != run, self._candidates(run))
+        return next((other for other in earlier if differ_in_dtype_alone(other, run)), None)
+
     def _baseline_of(self, run: RunRecord) -> RunRecord:
         # With a run of another kind, only the times can be compared.
-        baseline = self._first_of_its_kind(run) or next(self._candidates(run), run)
+        baseline = self._first_of_its_kind(run)
+        if baseline in (None, run):
+            baseline = self._in_another_type(run) or baseline
+        baseline = baseline or next(self._candidates(run), run)
         if baseline == self.baseline:
             return baseline
         # If it was run afresh, only a repeat of it may share rounds with `run`.

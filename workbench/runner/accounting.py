@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from workbench.protocol import Label, Phase, Readings, Span, Transfer
+from workbench.protocol import HELD_BACK, Label, Phase, Readings, Span, Transfer
 from workbench.results.run import PHASES
 
 Row = dict[str, Any]
@@ -156,7 +156,7 @@ class _RankAccount:
     def phases(self) -> dict[str, float]:
         seconds = dict.fromkeys(PHASES, 0.0)
         for name, start, end in self.readings.phases:
-            seconds[name] += _outside(Span(start, end), self.blocked)
+            seconds["backward" if name == HELD_BACK else name] += _outside(Span(start, end), self.blocked)
         seconds["communication"] = _length(self.exposed)
         seconds["waiting"] = _length(self.waiting)
         return seconds | {"hidden": sum(cost.hidden for cost in self.costs)}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from workbench.config import Config
-from workbench.config.config import check_setting_name
+from workbench.config.config import check_setting_name, overlaid
 from workbench.config.identity import WHOLE_STUDY
 from workbench.config.text import split_values
 from workbench.errors import ConfigError, ImpossibleError, impossible, refuse, suggest
@@ -95,7 +95,7 @@ def base_for(fixed: Mapping[str, Any], axes: Mapping[str, Any], design: Design) 
     refusals = []
     for borrowed in [{}, *candidates]:
         try:
-            return make_config({**fixed, **borrowed})
+            return make_config(overlaid(fixed, borrowed))
         except ImpossibleError as error:
             refusals.append(error)
     raise refusals[1]  # the baseline's

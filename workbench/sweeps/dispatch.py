@@ -40,6 +40,7 @@ class _Point(NamedTuple):
     hidden: int
     tokens: Any  # on each rank; None takes all that were recorded
     top_k: int
+    dtype: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +56,12 @@ class _Shared:
 
 def sweep_dispatch(
     *, tokens: Any = None, hidden: Any = None, top_k: Any = None, ranks: Any = 2, link: Any = None,
-    dispatch: Any = None, experts: int | None = None, expert_width: int | None = None,
+    dispatch: Any = None, dtype: Any = "float32", experts: int | None = None, expert_width: int | None = None,
     routing: Any = "uniform", skew: float | None = None, capacity_factor: float | None = None,
     backward: bool = True, rounds: int = 8, resolution: float | None = None,
     stop: threading.Event | None = None, say: Callable[[str], None] | None = None,
 ) -> Sweep:  # fmt: skip
-    """Times the layer and counts its bytes, for every combination of the first six arguments.
+    """Times the layer and counts its bytes, for every combination of the first seven arguments.
 
     Each takes one value or a list. `tokens` is for each rank. `routing` is "uniform", "skewed" (by
     `skew`, default 1), or a run with `record_routing` or its folder, whose shape is then the default
@@ -88,6 +89,7 @@ def sweep_dispatch(
         "hidden": counts("hidden", defaults["hidden"] if hidden is None else hidden),
         "tokens": [None] if run and tokens is None else counts("tokens", USUAL["tokens"] if tokens is None else tokens),
         "top_k": counts("top_k", defaults["top_k"] if top_k is None else top_k),
+        "dtype": list(dict.fromkeys(Config(dtype=value).dtype for value in listed("dtype", dtype))),
     }
     points = [_Point(*values) for values in itertools.product(*axes.values())]
     if len(points) > MOST_RUNS:
@@ -110,7 +112,7 @@ def sweep_dispatch(
             draws = replays[index] if run else drawn_routing(size, shared.experts, point.top_k, exponent)
             rows += _measure(point._replace(tokens=draws.shape[2]), layers[index], draws, rounds, backward, stop)
 
-    arguments = {name: values for name, values in axes.items() if values != [None]} | {
+    arguments = {name: values for name, values in axes.items() if values not in ([None], ["float32"])} | {
         "dispatch": names,
         "experts": shared.experts,
         "expert_width": width,
@@ -144,7 +146,7 @@ def _layer(point: _Point, dispatch: str, shared: _Shared) -> Resolved:
         "intermediate_size": shared.expert_width,
     }  # fmt: skip
     settings = {"ranks": point.ranks, "link": point.link, "capacity_factor": shared.capacity_factor}
-    layer = resolve(Config(model_overrides=shape, dispatch=dispatch, **settings))
+    layer = resolve(Config(model_overrides=shape, dispatch=dispatch, dtype=point.dtype, **settings))
     weight_bytes = 4 * layer.architecture.expert_parameters
     needed = 2 * weight_bytes if shared.backward else weight_bytes  # with their gradients
     if needed > memory_bytes():
@@ -166,7 +168,8 @@ def _declared_bytes(layer: Resolved, tokens: int, backward: bool) -> float:
         busiest=np.full((ranks, 1), math.ceil(tokens * model.top_k / model.experts)),
     )
     one_batch = np.full((ranks, 1), tokens)
-    traffic = Traffic(model, load, one_batch, one_batch, number_bytes=4, capacity_factor=layer.config.capacity_factor)
+    c = layer.config
+    traffic = Traffic(model, load, one_batch, one_batch, number_bytes=c.number_bytes, capacity_factor=c.capacity_factor)
     declare(traffic)
     sent = 0.0
     for call in traffic.declared:

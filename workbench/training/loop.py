@@ -64,14 +64,14 @@ class _Loop:
         update = fingerprints.update_at(number) if fingerprints else None
         trainer.routers.begin(len(indices), note_ties=fingerprints is not None and (update or 0) <= UPDATES_WITH_TIES)
         audit = Audit(trainer.optimizer.slots()) if update else None
-        trainer.phases = []
+        comm.phase.drain()  # those of an evaluation
         windows = []
 
         comm.barrier()
         start = comm.clock()
         # Before this step and not after the last, or an evaluation in between would find margins of 0.
         if (every := self.config.ref_model_update_steps) and (number - 1) % every == 0:
-            with trainer.phase("reference"):
+            with comm.phase("reference"):
                 trainer.update_reference()
         trainer.backpropagate(step, number, reference)
         if fingerprints and update in (1, 2):
@@ -79,7 +79,7 @@ class _Loop:
             fingerprints.before_update(number)
             comm.barrier()
             start = comm.clock()
-        with trainer.phase("optimizer"):
+        with comm.phase("optimizer"):
             if audit:
                 audit.read_gradients()
             norm = trainer.optimizer.update(number, rate)
@@ -89,7 +89,7 @@ class _Loop:
         self.task.emit(
             protocol.Stepped(
                 step=number,
-                readings=protocol.Readings(windows, trainer.phases, comm.drain()),
+                readings=protocol.Readings(windows, comm.phase.drain(), comm.drain()),
                 loss=step.loss if reports else 0.0,
                 grad_norm=norm,
                 learning_rate=rate,
@@ -120,6 +120,7 @@ class _Loop:
 
     def time_operators(self) -> None:
         """One more step, after everything has been saved, with a clock around each kernel."""
+        self.trainer.pairs_passes = False  # work that is put off would be booked to whatever it ran behind
         clock = OperatorClock(self.trainer.ops, self.comm)
         indices = self.schedule.step(1)
         step = self.lay_out(indices)

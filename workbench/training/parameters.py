@@ -13,17 +13,19 @@ from workbench.arrays import Array
 from workbench.model.weights import Weight
 from workbench.parallel.communicator import Communicator, Label, Pending
 from workbench.weights.pieces import Piece
+from workbench_kernels._bfloat16 import narrow_into
 from workbench_kernels._buffers import view
+from workbench_kernels._gradients import add_up_in
 
 Reader = Callable[[Piece], Array]
 
 
 def fill(target: Tensor, values: Array) -> None:
     """Copies into a flat tensor, or into a slice of one."""
-    if target.place.is_cpu_place():
+    if target.place.is_cpu_place() and target.dtype != paddle.bfloat16:
         view(target)[:] = values.ravel()
     else:
-        paddle.assign(paddle.to_tensor(values.ravel()).astype(target.dtype), output=target)
+        narrow_into(paddle.to_tensor(values.ravel().astype(np.float32)), target)
 
 
 def on_host(x: Tensor) -> Array:
@@ -43,11 +45,6 @@ class Fragment(NamedTuple):
     piece: Piece
     first: int  # within the flattened piece
     span: slice
-
-
-class _Narrow(NamedTuple):
-    values: Tensor
-    gradients: Tensor
 
 
 class Bucket:
@@ -74,15 +71,13 @@ class Bucket:
         self.values, self.gradients = (paddle.zeros([size * shards], "float32") for _ in range(2))
         self.moments = [paddle.zeros([size], "float32") for _ in range(2)]
         # Under bfloat16 the model computes with a narrow copy, and `values` are the master weights.
-        self.narrow = None
-        if dtype != "float32":
-            self.narrow = _Narrow(paddle.zeros([size * shards], dtype), paddle.zeros([size * shards], dtype))
-        values, gradients = self.narrow or (self.values, self.gradients)
+        self.narrow = None if dtype == "float32" else paddle.zeros([size * shards], dtype)
+        values = self.values if self.narrow is None else self.narrow
         at = 0
         for weight in weights:
             weight.value = values[at : at + weight.size].view(weight.shape).detach()
             weight.value.stop_gradient = False
-            weight.value._copy_gradient_from(gradients[at : at + weight.size].view(weight.shape))
+            add_up_in(weight.value, self.gradients[at : at + weight.size].view(weight.shape))
             at += weight.size
 
     def fragments(self, within: slice | None = None) -> Iterator[Fragment]:
@@ -102,17 +97,10 @@ class Bucket:
 
     def publish(self) -> None:
         """Copies the master weights to those that the model computes with. Call it after changing `values`."""
-        if self.narrow:
-            paddle.assign(self.values.astype(self.narrow.values.dtype), output=self.narrow.values)
-
-    def widen(self) -> None:
-        """Moves a narrow gradient into the float32 one, so that micro-batches add up in float32."""
-        if self.narrow:
-            self.gradients.add_(self.narrow.gradients.astype("float32"))
-            self.narrow.gradients.zero_()
+        if self.narrow is not None:
+            narrow_into(self.values, self.narrow)
 
     def start_reduction(self) -> Pending:
-        self.widen()
         label = Label("gradients", "backward", self.layer)
         if self.sharded:
             return self.group.reduce_scatter(self.gradients, label, out=self.gradients[self.own])

@@ -12,22 +12,22 @@ from workbench.parallel.communicator import Communicator
 from workbench.parallel.experts import Routed
 from workbench.protocol import Copies
 
-NEAR_TIE = 1e-3
+NEAR_TIE = {"float32": 1e-3, "bfloat16": 1e-2}
 """A token is noted when its best unchosen expert, or group, comes within this share of its worst chosen one.
 So is one whose weight is as close to being dropped, or to being kept."""
 
 
-def _is_nearly_tied(contest: Contest) -> Array:
+def _is_nearly_tied(contest: Contest, near: float) -> Array:
     """[tokens]."""
     ranked = np.sort(contest.ranking.numpy())
     if contest.winners == ranked.shape[1]:
         return np.zeros(len(ranked), bool)
     worst_chosen = ranked[:, -contest.winners]
     best_unchosen = ranked[:, -contest.winners - 1]
-    return worst_chosen - best_unchosen < NEAR_TIE * np.abs(worst_chosen)
+    return worst_chosen - best_unchosen < near * np.abs(worst_chosen)
 
 
-def _is_nearly_tied_for_a_slot(choice: Choice, reached: Array) -> Array:
+def _is_nearly_tied_for_a_slot(choice: Choice, reached: Array, near: float) -> Array:
     """[tokens]. A prompt that is not shared invites such ties: its two copies differ only by rounding."""
     weights = choice.weights.astype("float32").numpy()
     is_dropped = reached != choice.experts
@@ -37,8 +37,8 @@ def _is_nearly_tied_for_a_slot(choice: Choice, reached: Array) -> Array:
         dropped = is_dropped & (choice.experts == expert)
         worst_kept = weights[kept].min(initial=np.inf)
         best_dropped = weights[dropped].max()
-        is_tied |= kept & (weights - best_dropped < NEAR_TIE * weights)
-        is_tied |= dropped & (worst_kept - weights < NEAR_TIE * weights)
+        is_tied |= kept & (weights - best_dropped < near * weights)
+        is_tied |= dropped & (worst_kept - weights < near * weights)
     return is_tied.any(axis=1)
 
 
@@ -84,9 +84,10 @@ class RouterWatch:
         if self.config.record_routing:
             self._routing.append(np.column_stack([layer, experts])[is_real])
         if self._note_ties:
-            nearly_tied = np.any([_is_nearly_tied(contest) for contest in routed.choice.contests], axis=0)
+            near = NEAR_TIE[self.config.dtype]
+            nearly_tied = np.any([_is_nearly_tied(contest, near) for contest in routed.choice.contests], axis=0)
             if routed.reached is not None:
-                for_a_slot = _is_nearly_tied_for_a_slot(routed.choice, routed.reached)
+                for_a_slot = _is_nearly_tied_for_a_slot(routed.choice, routed.reached, near)
                 experts = np.where(for_a_slot[:, None], routed.reached, experts)
                 nearly_tied |= for_a_slot
             self._ties.append(np.column_stack([layer, tokens.identity, experts])[is_real & nearly_tied])

@@ -1,9 +1,10 @@
 """One rank's policy, reference and optimizer, and the DPO step that they take together."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import paddle
@@ -18,12 +19,12 @@ from workbench.data.tokens import Example
 from workbench.model import ops
 from workbench.model.decoder import Decoder
 from workbench.model.layers import weights_of
-from workbench.model.lora import Adapters
+from workbench.model.lora import Adapters, adapters_off
 from workbench.parallel import tape as tapes
 from workbench.parallel.apply import build_decoder
 from workbench.parallel.communicator import Communicator, Label
 from workbench.parallel.pipeline import Pipe, one_forward_one_backward
-from workbench.protocol import Phase
+from workbench.parallel.tape import Pass, Tape
 from workbench.rules import needs_reference
 from workbench.training.objective import Objective, Responses
 from workbench.training.optimizer import Optimizer
@@ -59,15 +60,15 @@ class Trainer:
         self.objective = Objective(c)
         self.routers = RouterWatch(c, model, comm)
         self.pipe = Pipe(comm, c, model.hidden)
-        self.phases: list[Phase] = []
+        self.pairs_passes = c.overlap == "paired"
         scale = (c.lora_alpha or 0) / c.lora_rank
-        self.adapters = Adapters(c.lora_rank, scale, c.lora_target_modules, c.lora_experts) if c.lora else None
+        adapters = Adapters(c.lora_rank, scale, c.lora_target_modules, c.lora_experts) if c.lora else None
 
         def after_backward(layer: int) -> None:
             self.optimizer.after_backward(layer)  # which is made below, from the decoder's weights
 
         def build() -> Decoder:
-            return build_decoder(self.ops, model, c, comm, self.adapters, self.routers, after_backward)
+            return build_decoder(self.ops, model, c, comm, adapters, self.routers, after_backward)
 
         self.policy = build()
         own_reference = trains and needs_reference(c) and not (c.lora or c.precompute_reference)
@@ -89,45 +90,40 @@ class Trainer:
         for copy, weight in zip(weights_of(self.reference), weights_of(self.policy), strict=True):
             copy.value = weight.value.detach().clone()
 
-    @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        start = self.comm.clock()
-        yield
-        self.phases.append(Phase(name, start, self.comm.clock()))
-
     def lay_out(self, examples: Sequence[Example]) -> Step:
         responses = Responses(examples)
         batches = micro_batches(examples, self.config, self.comm["data"].index)
         return Step(examples, batches, responses, *np.zeros((2, responses.size), np.float32))
 
-    def _forward(
-        self, model: Decoder, halves: list[Batch], pass_name: str, finish: Callable[[Batch, Tensor], None]
-    ) -> list[tapes.Tape]:
-        """One micro-batch through this stage. On the last stage, `finish` gets the head's result."""
+    def _forward(self, model: Decoder, batch: Batch, finish: Callable[[Batch, Tensor], None]) -> None:
+        """One batch through this stage. On the last stage, `finish` gets the head's result."""
+        y = model(batch, None if model.first else self.pipe.take(batch))
+        tapes.let_earlier_passes_end()  # a loss needs the reference's scores, and the next stage takes them in order
+        if not model.last:
+            self.pipe.pass_on(y)
+        elif batch.pairs:
+            finish(batch, y)
 
-        def run(half: int) -> None:
-            batch = halves[half]
-            y = model(batch, None if model.first else self.pipe.take(batch))
-            if not model.last:
-                self.pipe.pass_on(y)
-            elif batch.pairs:
-                finish(batch, y)
-
-        recorded = [tapes.Tape(self.comm, pass_name) for _ in halves]
-        tapes.interleave(recorded, run)
-        return recorded
-
-    def score(self, step: Step, pass_name: str, *, reference: bool) -> Array:
-        """[2, tokens] for this rank's pairs: log-probabilities, and whether the label was the top choice."""
-        scores = np.zeros((2, step.responses.size), np.float32)
+    def _scoring(self, step: Step, micro: int, pass_name: str, scores: Array, *, reference: bool) -> list[Pass]:
+        """The passes that fill a micro-batch's part of `scores`, as `score` returns them."""
 
         def keep(batch: Batch, head: Tensor) -> None:
             label, lse, peak = head.numpy().T
             scores[:, step.responses.tokens(batch.pairs)] = label - lse, label >= peak
 
-        with paddle.no_grad(), self.adapters.off() if reference and self.adapters else contextlib.nullcontext():
-            for halves in step.batches:
-                self._forward(self.reference if reference else self.policy, halves, pass_name, keep)
+        def run(batch: Batch) -> None:
+            with paddle.no_grad(), adapters_off() if reference else contextlib.nullcontext():
+                self._forward(self.reference if reference else self.policy, batch, keep)
+
+        phase = "reference" if reference else "forward"
+        batches = step.batches[micro]
+        return [Pass(phase, Tape(self.comm, pass_name), functools.partial(run, batch)) for batch in batches]
+
+    def score(self, step: Step, pass_name: str, *, reference: bool) -> Array:
+        """[2, tokens] for this rank's pairs: log-probabilities, and whether the label was the top choice."""
+        scores = np.zeros((2, step.responses.size), np.float32)
+        for micro in range(len(step.batches)):
+            tapes.interleave(self._scoring(step, micro, pass_name, scores, reference=reference))
         return scores
 
     def gather(self, own: Array) -> Array:
@@ -140,36 +136,51 @@ class Trainer:
         """Leaves the whole step's gradient in the buckets."""
         c = self.config
         stages = self.comm["pipeline"]
-        if cached_reference is not None:
-            step.reference = cached_reference
-        elif needs_reference(c):
-            with self.phase("reference"):
-                step.reference, _ = self.score(step, "reference", reference=True)
+        reference_scores, policy_scores = np.zeros((2, 2, step.responses.size), np.float32)
+        step.reference = reference_scores[0] if cached_reference is None else cached_reference
+
+        # The reference's passes, by micro-batch. They come first, unless they are to run beside the policy's.
+        partners = collections.defaultdict[int, list[Pass]](list)
+        for micro in range(c.micro_batches) if cached_reference is None and needs_reference(c) else ():
+            partners[micro] = self._scoring(step, micro, "reference", reference_scores, reference=True)
+            if not self.pairs_passes:
+                tapes.interleave(partners.pop(micro))
+
         dropout_seed = c.seed << 32 | number  # a different one for every seed and step
         with_dropout = functools.partial(dataclasses.replace, dropout=c.hidden_dropout, dropout_seed=dropout_seed)
         step.batches = [[with_dropout(batch) for batch in halves] for halves in step.batches]
         if self.objective.coupled:  # every batch's loss needs all the pairs' scores, so they come first
-            with self.phase("forward"):
-                log_probabilities, _ = self.score(step, "other", reference=False)
-                step.policy = self.gather(log_probabilities)
+            for micro in range(c.micro_batches):
+                scoring = self._scoring(step, micro, "other", policy_scores, reference=False)
+                tapes.interleave(partners.pop(micro, []) + scoring)
+            with self.comm.phase("forward"):
+                step.policy = self.gather(policy_scores[0])
                 step.reference = self.gather(step.reference) if cached_reference is None else step.reference
 
-        in_flight: dict[int, list[tapes.Tape]] = {}
-        for action, micro in one_forward_one_backward(stages.index, stages.size, c.micro_batches):
-            with self.phase(action):
-                if action == "forward":
-                    finish = functools.partial(self._add_loss, step)
-                    in_flight[micro] = self._forward(self.policy, step.batches[micro], "forward", finish)
-                else:
-                    self._backward(in_flight.pop(micro))
-        with self.phase("backward"):
+        recorded = [[Tape(self.comm, "forward") for _ in halves] for halves in step.batches]
+        for turn in one_forward_one_backward(stages.index, stages.size, c.micro_batches, paired=self.pairs_passes):
+            passes = []
+            if turn.forward is not None:
+                passes += partners.pop(turn.forward, [])
+                passes += self._training(step, step.batches[turn.forward], recorded[turn.forward])
+            if turn.backward is not None:
+                passes += self._backward(recorded[turn.backward])
+            tapes.interleave(passes)
+        with self.comm.phase("backward"):
             self.pipe.flush()
             self.optimizer.finish_reduction()
 
-    def _backward(self, recorded: list[tapes.Tape]) -> None:
-        tapes.interleave(recorded, lambda half: recorded[half].backward())
-        for bucket in self.optimizer.buckets:
-            bucket.widen()
+    def _training(self, step: Step, halves: list[Batch], recorded: list[Tape]) -> list[Pass]:
+        add_loss = functools.partial(self._add_loss, step)
+        return [
+            Pass("forward", tape, functools.partial(self._forward, self.policy, batch, add_loss))
+            for batch, tape in zip(halves, recorded, strict=True)
+        ]
+
+    def _backward(self, recorded: list[Tape]) -> list[Pass]:
+        return [
+            Pass("backward", tape, functools.partial(tape.backward, hold_back=self.pairs_passes)) for tape in recorded
+        ]
 
     def _add_loss(self, step: Step, batch: Batch, head: Tensor) -> None:
         label, lse, _ = head.unbind(1)

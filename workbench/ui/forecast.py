@@ -31,7 +31,7 @@ _HEADING = f"<h3>Forecast</h3>{markup.soft(f'Every figure here is modelled. {UNC
 # The controls that a search for the best layout moves.
 _SEARCHED = (
     "micro_batches", "tensor_parallel_degree", "pipeline_parallel_degree", "expert_parallel_degree",
-    "sequence_parallel", "dual_batch_overlap", "recompute", "dispatch", "sharding",
+    "sequence_parallel", "overlap", "recompute", "dispatch", "sharding",
 )  # fmt: skip
 _OF_A_SPLIT_MODEL = ("tensor_parallel_output", "partial_send_recv")
 
@@ -91,6 +91,8 @@ class Forecast(shell.Frame):
 
         They have the Config's names, or hardware, prompt, chosen, rejected and routing.
         """
+        if "dual_batch_overlap" in values:
+            values["overlap"] = "halves" if values.pop("dual_batch_overlap") else "none"
         for name, value in values.items():
             if name not in self._controls:
                 raise InputError(f"there is no control {name!r}. {suggest(name, self._controls)}", field=name)

@@ -32,8 +32,8 @@ _SLIDERS: dict[str, list[Any]] = {
     **dict.fromkeys(LENGTHS, _powers_of_two(8, 32768)),
     "routing": [1, 1.25, 1.5, 2, 3, 4, 6, 8],  # the busiest expert's load over the mean
 }
-_MENUS = ("hardware", "model", "dtype", "dispatch", "sharding")
-_SWITCHES = ("sequence_parallel", "dual_batch_overlap", "recompute", "lora", "precompute_reference", "share_prompt")
+_MENUS = ("hardware", "model", "dtype", "dispatch", "overlap", "sharding")
+_SWITCHES = ("sequence_parallel", "recompute", "lora", "precompute_reference", "share_prompt")
 _OWN_LABELS = {
     "hardware": "Hardware",
     "routing": "Routing skew",
@@ -49,6 +49,8 @@ def first_choices(base: Config, hardware: HardwareLike, recording: RunRecord | N
     """The values are in the order of their controls on screen."""
     name = load_hardware(hardware).name
     start = dict(base) | {"hardware": name, "routing": 1}
+    if base.dual_batch_overlap:
+        start["overlap"] = "halves"
     if "data" not in base.model_fields_set:
         start |= zip(LENGTHS, filling(base), strict=True)
     if recording:
@@ -110,11 +112,12 @@ class ForecastControls(widgets.HBox):
     def _candidates(self, choices: Choices, name: str) -> list[Any]:
         if name in _SLIDERS:
             return sorted({*_SLIDERS[name], *self._seen[name]} - {None})
-        menus = {
+        menus: dict[str, Any] = {
             "hardware": list(choices.profiles),
             "model": list(SHAPES),
             "dtype": ["float32", "bfloat16"],
             "dispatch": forecastable(),
+            "overlap": Config.choices("overlap"),
             "sharding": ["none", "stage1"],
         }
         return list(dict.fromkeys([*menus.get(name, [False, True]), *self._seen[name]]))

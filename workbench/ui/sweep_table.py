@@ -66,6 +66,8 @@ def _heading(kind: Kind, row: Row) -> str:
     link = f"link {row['link']}" if _text(row["link"]) else "no link"
     basis = f"{row['basis']}, oversubscribed" if row["oversubscribed"] else row["basis"]
     shape = f"top-{row['top_k']}, {row['tokens']:,} tokens, hidden {row['hidden']}"
+    if row.get("dtype", "float32") != "float32":
+        shape += f", {row['dtype']}"
     return f"{shape}, {row['ranks']} ranks, {link}; times {basis}"
 
 

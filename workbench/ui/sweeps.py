@@ -97,6 +97,7 @@ class DispatchSweep(SweepTool):
             "hidden": _text_box("Hidden width"),
             "ranks": _text_box("Ranks", "2"),
             "link": _text_box("Link", "1GbE"),
+            "dtype": _text_box("Number type"),
         }
         self.fixed = {
             "experts": _text_box("Experts"),
@@ -141,6 +142,7 @@ class DispatchSweep(SweepTool):
         defaults = (replayed.shape | {"tokens": "all recorded"}) if replayed else USUAL
         for name in USUAL:
             boxes[name].placeholder = str(defaults[name]).strip("[]")
+        boxes["dtype"].placeholder = "float32"
         for name in ("top_k", "experts"):
             set_idle(boxes[name], "the recording has its own" if replayed else None)
         set_idle(self.skew, None if self.routing.value == "skewed" else "the routing is not skewed")

@@ -1,5 +1,6 @@
 """On a rank: times a kernel against its twin, and measures what the machine can do."""
 
+import functools
 import random
 import time
 from collections.abc import Callable
@@ -14,9 +15,12 @@ from workbench import protocol
 from workbench.model import ops
 from workbench.training.task import Task
 from workbench.worker import process
-from workbench_kernels import linear
+from workbench_kernels import _routines
+from workbench_kernels._bfloat16 import narrowed
+from workbench_kernels._blas import NT, multiply_part
 from workbench_kernels._buffers import Array, view
-from workbench_kernels._jit import prange, threaded
+from workbench_kernels._jit import prange, threaded, threads
+from workbench_kernels._routines import Blas
 from workbench_kernels._samples import Case, Version
 
 
@@ -36,19 +40,38 @@ def _triad(out: Array, a: Array, b: Array) -> None:
         out[i] = a[i] + np.float32(3) * b[i]
 
 
+@threaded
+def _square(blas: Blas, x: Array, out: Array, parts: int) -> None:
+    for part in prange(parts):
+        multiply_part(blas, x, x, out, NT, 0.0, np.int64(part), parts)
+
+
+def squaring(blas: Blas, x: Array) -> Callable[[], None]:
+    """A function that multiplies x by its transpose, on all threads, as the kernels would."""
+    return functools.partial(_square, blas, x, np.empty(x.shape, np.float32), threads())
+
+
 def measure_rates(task: Task) -> None:
-    """Emits this rank's memory bandwidth and its rate of float32 products, each the best of several tries.
+    """Emits this rank's memory bandwidth and its rates of large products, each the best of several tries.
 
     The bandwidth is that of STREAM's triad on 384 MB, which no cache holds.
     """
     arrays = np.ones((3, 2**25), np.float32)
-    square = paddle.ones([1536, 1536])
+    square = view(paddle.rand([1536, 1536]))
+    narrow = view(narrowed(paddle.to_tensor(square)))
+    products = {name: squaring(_routines.load(name), square) for name in _routines.installed()}
+    products["bfloat16"] = squaring(_routines.chosen(), narrow)
+    tries = [[seconds(product) for product in products.values()] for _ in range(8)]  # in turn, to share the noise
+    flops = dict(zip(products, (2 * len(square) ** 3 / np.min(tries, axis=0)).tolist(), strict=True))
     task.emit(
         protocol.RatesMeasured(
             bytes_per_second=arrays.nbytes / min(seconds(lambda: _triad(*arrays)) for _ in range(8)),
-            flops=2 * 1536**3 / min(seconds(lambda: linear.fused(square, square)) for _ in range(8)),
+            flops=flops[_routines.chosen_library()],
             threads=task.config.threads or 1,
             implementations=ops.select(task.config).implementations,
+            bfloat16_flops=flops.pop("bfloat16"),
+            flops_by_library=flops,
+            routines={dtype: _routines.describe(dtype) for dtype in ("float32", "bfloat16")},
         )
     )
 

@@ -22,7 +22,7 @@ def time_layer(job: protocol.TimeLayer, task: Task) -> None:
     comm = task.comm
     moe = Moe(ops.select(task.config), "layer", task.model)
     layer = ExpertParallel(moe, comm["expert"], task.config, observe=lambda _: None)
-    for bucket in make_buckets(weights_of(moe.experts), comm, sharded=False, dtype="float32"):
+    for bucket in make_buckets(weights_of(moe.experts), comm, sharded=False, dtype=task.config.dtype):
         bucket.load(task.reader())
     draws = job.routing[:, comm.rank].astype(np.int64)  # [draws, tokens, top_k]
     generator = np.random.default_rng(comm.rank)
@@ -35,7 +35,7 @@ def time_layer(job: protocol.TimeLayer, task: Task) -> None:
         tape = tapes.Tape(comm, "forward")
         exchanges: list[Exchange] = []
 
-        def forward(_half: int) -> None:
+        def forward() -> None:
             y, exchange = layer.dispatch(x, experts, weights)
             tape.later(lambda: y.backward(x.detach()))  # any tensor of its shape will do as the gradient
             exchanges.append(exchange)
@@ -43,7 +43,7 @@ def time_layer(job: protocol.TimeLayer, task: Task) -> None:
         comm.barrier()
         start = comm.clock()
         with paddle.set_grad_enabled(job.backward):
-            tapes.interleave([tape], forward)
+            tapes.interleave([tapes.Pass("forward", tape, forward)])
         middle = comm.clock()
         tape.backward()
         end = comm.clock()

@@ -28,7 +28,8 @@ def speed_settings(cpuinfo: str) -> dict[str, str]:
         "GLOG_minloglevel": "2",
     }
     if "AuthenticAMD" in cpuinfo and " avx2" in cpuinfo:
-        settings["MKL_DEBUG_CPU_TYPE"] = "5"  # Paddle's MKL otherwise takes a path three times slower
+        # Paddle's MKL otherwise takes a path three times slower. 5 is its code for AVX2, and 7 that for AVX-512.
+        settings["MKL_DEBUG_CPU_TYPE"] = "7" if " avx512vl" in cpuinfo else "5"
     return settings
 
 

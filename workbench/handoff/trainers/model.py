@@ -33,11 +33,11 @@ def read_revision(reader: Reader) -> None:
 
 
 def use_bfloat16(reader: Reader, key: str) -> None:
-    """The file does not say what it runs on, so its number type counts once the user has asked for a GPU."""
+    """Few CPUs gain from it, so the file's number type counts once the user has asked for a GPU."""
     if reader.setting("device") == "gpu":
         reader.carry(key, "dtype", "bfloat16")
     elif key in reader.values and "dtype" not in reader.changes:
-        reader.note(key, "on a CPU the workbench computes in float32; with device='gpu' it is carried over")
+        reader.note(key, "on a CPU the default stays float32; give dtype='bfloat16' or device='gpu' to carry it over")
 
 
 def read_precision(reader: Reader) -> None:
@@ -47,7 +47,7 @@ def read_precision(reader: Reader) -> None:
     if weights == "bfloat16":
         use_bfloat16(reader, weights_key)
     elif weights not in ("", "auto", "float32"):
-        reader.note(weights_key, "the workbench computes in float32, or in bfloat16 on a GPU")
+        reader.note(weights_key, "the workbench computes in float32 or bfloat16")
     for key in ("bf16", "pure_bf16"):
         if reader.flag(key):
             use_bfloat16(reader, key)
