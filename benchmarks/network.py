@@ -21,6 +21,10 @@ if sys.argv[1:2] != ["--inside"]:
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 os.chdir(tempfile.mkdtemp())
 DISPATCHERS = ["allgather", "alltoallv", "alltoallv_dedup", "alltoall_padded"]
+EXCHANGES = "step > 1 and purpose in ('dispatch', 'combine', 'routing')"
+# Experts as heavy as attention and the shared expert together, so that each exchange has compute to hide behind.
+SHAPE = {"hidden_size": 256, "num_experts": 8, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 128}
+HEAVY = wb.Config(ranks=2, model_overrides=SHAPE, pairs_per_step=24, max_steps=5)
 
 
 def loopback_bytes() -> int:
@@ -63,19 +67,16 @@ def exchange_time() -> None:
 
 def exposed(run: wb.Run) -> pd.Series:
     """Seconds of the exchanges after warm-up, over all ranks, by pass."""
-    calls = run.table("calls").query("step > 1 and purpose in ('dispatch', 'combine', 'routing')")
+    calls = run.table("calls").query(EXCHANGES)
     return calls.groupby("pass")["exposed"].sum()
 
 
 def overlap() -> None:
-    # Experts as heavy as attention and the shared expert together, so that each exchange has compute to hide behind.
-    shape = {"hidden_size": 256, "num_experts": 8, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 128}
-    base = wb.Config(ranks=2, model_overrides=shape, pairs_per_step=24, max_steps=5, rounds=5)
     for kind, link in (("emulated", "800Mbit/s+20us"), ("throttled", None)):
         if not link:
             throttle(1600)
         for micro_batches in (1, 2):
-            config = base.replace(link=link, micro_batches=micro_batches)
+            config = HEAVY.replace(link=link, micro_batches=micro_batches, rounds=5)
             plain, *others = wb.ablate(config, overlap=["none", "halves", "paired"], fresh=True).comparisons
             share = exposed(plain.run).sum() / plain.run.steps["seconds"][1:].sum() / 2  # ranks
             print(f"{kind}, {micro_batches} micro-batch(es): exchanges are {share:.0%} of the step")
@@ -86,5 +87,16 @@ def overlap() -> None:
     throttle(None)
 
 
-for part in sys.argv[2:] or ["counters", "exchange_time", "overlap"]:
-    {"counters": counters, "exchange_time": exchange_time, "overlap": overlap}[part]()
+def left_exposed() -> None:
+    """What paired does not hide, in ms a step and rank. With no throttle, that is the cores' own copying."""
+    for megabits in (1600, None):
+        throttle(megabits)
+        for settings in ({}, {"overlap": "paired"}, {"overlap": "paired", "micro_batches": 2}):
+            calls = wb.run(HEAVY.replace(**settings)).table("calls").query(EXCHANGES)
+            exposed = calls.groupby(["pass", "purpose"])["exposed"].sum() * 1e3 / (4 * 2)  # steps and ranks
+            print(megabits, settings, f"{exposed.sum():.0f} ms:", exposed.round().to_dict(), flush=True)
+
+
+PARTS = {part.__name__: part for part in (counters, exchange_time, overlap, left_exposed)}
+for name in sys.argv[2:] or PARTS:
+    PARTS[name]()
