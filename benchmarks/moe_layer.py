@@ -20,7 +20,8 @@ from workbench.model.layers import weights_of  # noqa: E402
 from workbench.model.moe import Moe  # noqa: E402
 from workbench.parallel.communicator import Communicator  # noqa: E402
 from workbench.topology.grid import Grid  # noqa: E402
-from workbench.training.parameters import make_buckets  # noqa: E402
+from workbench.training.memory import Buffers  # noqa: E402
+from workbench.training.parameters import Parameters  # noqa: E402
 from workbench.weights.stored import draw  # noqa: E402
 from workbench.worker.kernel_timing import seconds  # noqa: E402
 from workbench_kernels import linear  # noqa: E402
@@ -50,8 +51,8 @@ def block(hidden: int, experts: int, top_k: int, width: int) -> Moe:
     }
     resolved = rules.resolve(Config(model_overrides={"model_type": "granitemoe", **shape}))
     moe = Moe(ops.select(resolved.config), "moe", resolved.architecture)
-    for bucket in make_buckets(weights_of(moe), Communicator(None, Grid(1)), sharded=False, dtype="float32"):
-        bucket.load(lambda piece: draw(piece, resolved.architecture, 0))
+    parameters = Parameters(weights_of(moe), Communicator(None, Grid(1)), resolved.config, Buffers(), trains=True)
+    parameters.load(lambda piece: draw(piece, resolved.architecture, 0))
     return moe
 
 

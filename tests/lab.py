@@ -84,7 +84,8 @@ def tab(page, title):
 
 
 def press(page, text, setting=None):
-    page.locator(f".bench-field-{setting}" if setting else ".bench").get_by_text(text, exact=True).first.click()
+    part = page.locator(f".bench-field-{setting}" if setting else ".bench")
+    part.get_by_text(text, exact=True).locator("visible=true").first.click()
 
 
 def choose(page, text, setting):

@@ -1,11 +1,12 @@
 """Seeded random valid Configs on the presets, each against its one-rank, unfused twin.
 
-The tests take a few. For more: python tests/random_configs.py 200 [bfloat16]
+The tests take a few. For more: python tests/random_configs.py --help
 """
 
+import argparse
 import collections
+import functools
 import random
-import sys
 import tempfile
 
 import workbench as wb
@@ -41,16 +42,43 @@ SOMETIMES = {
 }  # fmt: skip
 
 
-def draw(seed, steps=3, dtype=None):
+# As on clusters. A draw has one of these, and now and then another.
+CLUSTERS = [
+    {"dispatch": ["two_hop"], "ranks": [4], "ranks_per_node": [2], "model": ["tiny-moe"]},
+    {"forced_routing": ["uniform", 3, 6], "model": ["tiny-moe"]},
+    {"expert_placement": ["recorded"], "redundant_experts": [0, 6, 12], "model": ["tiny-moe"]},
+    {"sharding": ["stage2", "stage3", "stage3"]},
+    {"pipeline_parallel_degree": [2], "virtual_pp_degree": [2], "micro_batches": [2, 4]},
+    {"recompute": [True], "recompute_granularity": ["full_attn", "core_attn"]},
+]
+
+
+@functools.cache
+def _recorded():
+    with tempfile.TemporaryDirectory() as folder:
+        return wb.run(wb.Config(record_routing=True, max_steps=1, output_dir=folder))
+
+
+def draw(seed, steps=3, *, clusters=False, **fixed):
     rng = random.Random(seed)
     while True:
-        values = {name: rng.choice(options) for name, options in CHOICES.items()} | {"max_steps": steps, "dtype": dtype}
+        values = {name: rng.choice(options) for name, options in CHOICES.items()} | {"max_steps": steps} | fixed
         extras = {name: rng.choice(options) for name, options in SOMETIMES.items() if rng.random() < 0.35}
+        wanted = set(fixed)
+        if clusters:
+            first = CLUSTERS[seed % len(CLUSTERS)]
+            wanted |= set(first)
+            for choices in [*(other for other in CLUSTERS if rng.random() < 0.3), first]:
+                extras |= {name: rng.choice(options) for name, options in choices.items()}
+        if "expert_placement" in extras:
+            extras["expert_placement"] = _recorded()
         try:
-            config = wb.Config(**values, **extras)
-            return config.replace(**dict.fromkeys(rules.resolve(config).unused))
+            config = wb.Config(**values | extras)
+            unused = rules.resolve(config).unused
         except wb.ConfigError:
             continue
+        if wanted.isdisjoint(unused):
+            return config.replace(**dict.fromkeys(unused))
 
 
 def verdict(config, folder):
@@ -64,8 +92,14 @@ def verdict(config, folder):
 
 if __name__ == "__main__":
     verdicts, noise = collections.Counter(), collections.defaultdict(list)
-    count, *dtype = sys.argv[1:]
-    configs = [draw(seed, 10, *dtype) for seed in range(int(count))]
+    parser = argparse.ArgumentParser()
+    parser.add_argument("count", type=int)
+    parser.add_argument("fixed", nargs="*", metavar="SETTING=VALUE")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--clusters", action="store_true", help="each has a cluster's way to dispatch or to shard")
+    given = parser.parse_args()
+    fixed = dict(assignment.split("=") for assignment in given.fixed)
+    configs = [draw(seed, given.steps, clusters=given.clusters, **fixed) for seed in range(given.count)]
     for config in sorted(configs, key=lambda config: config.ranks):
         with tempfile.TemporaryDirectory() as folder:
             found = verdict(config, folder)

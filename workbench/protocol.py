@@ -53,6 +53,7 @@ class Setup:
     architecture: Architecture
     user_code: list[UserCode]
     weight_files: list[str]  # none if the weights are drawn from the seed
+    placement: Array | None = None  # [MoE layers, slots] the expert in each slot; None if they lie in order
 
     @classmethod
     def of(cls, resolved: Resolved, weight_files: Sequence[str] = ()) -> "Setup":
@@ -257,6 +258,7 @@ class Stepped:
     copies: Copies = dataclasses.field(default_factory=Copies)
     routing: Array | None = None  # rows of (layer, *experts), with `record_routing`
     ties: Array | None = None  # rows of (layer, token, *experts), for tokens whose choice was nearly tied
+    memory: dict[str, int] = dataclasses.field(default_factory=dict)  # bytes by kind, in a run's first two updates
 
 
 @dataclasses.dataclass(frozen=True)

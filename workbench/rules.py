@@ -26,7 +26,8 @@ Refusals = Iterator[tuple[str, str]]
 """A setting, and what is wrong with its effective value, with a fix."""
 
 _OF_DISPATCH = (
-    "dispatch", "capacity_factor", "overlap", "dual_batch_overlap", "expert_parallel_degree",
+    "dispatch", "capacity_factor", "overlap", "dual_batch_overlap", "expert_parallel_degree", "dispatch_dtype",
+    "forced_routing", "expert_placement", "redundant_experts",
     *(kernel.toggle.name for kernel in KERNELS.values() if kernel.toggle and kernel.only_in == EXPERTS),
 )  # fmt: skip
 
@@ -35,6 +36,7 @@ _PADDLENLP_LIMITS: dict[str, tuple[Any, str]] = {
     "ranks": (1, "its parallel layers need NCCL"),
     "device": ("cpu", "it is run here in one CPU process"),
     "dtype": ("float32", "Paddle has no bfloat16 matrix product on a CPU"),
+    "recompute_granularity": ("full", "it is run here with whole layers recomputed"),
     "micro_batches": (1, "it would average over micro-batches and not over pairs"),
     "share_prompt": (True, "its rows always share the prompt"),
     "lora": (False, "it is run here with all weights trained"),
@@ -78,7 +80,21 @@ class Resolved:
 
 
 def grid_of(c: Config) -> Grid:
-    return Grid(c.ranks, c.tensor_parallel_degree, c.pipeline_parallel_degree, c.expert_parallel_degree or 1)
+    degrees = c.tensor_parallel_degree, c.pipeline_parallel_degree, c.expert_parallel_degree or 1, c.virtual_pp_degree
+    return Grid(c.ranks, *degrees, node=c.ranks_per_node or 1)
+
+
+def has_two_hops(c: Config) -> bool:
+    """Whether an expert group spans several nodes, with several of its ranks on each."""
+    grid = grid_of(c)
+    return 1 < grid.local < grid.expert
+
+
+def hop_notices(c: Config) -> list[str]:
+    """Apart from `resolve`, since a forecast settles its nodes after that."""
+    if DISPATCHERS[c.dispatch].needs_nodes and grid_of(c).expert > 1 and not has_two_hops(c):
+        return [f"{c.dispatch} makes one hop, since the experts do not span several nodes of several ranks each."]
+    return []
 
 
 def needs_reference(c: Config) -> bool:
@@ -102,6 +118,8 @@ def _unused_in_training(c: Config) -> Unused:
         yield ["precompute_reference", "ref_model_update_steps"], "there is no reference model"
     if not c.lora:
         yield ["lora_rank", "lora_alpha", "lora_target_modules", "lora_experts"], "lora is off"
+    if not c.recompute:
+        yield ["recompute_granularity"], "recompute is off"
     if c.max_steps:
         yield ["num_train_epochs"], "max_steps is given"
     if c.eval_data is None:
@@ -125,6 +143,12 @@ def _unused_in_model(c: Config, model: Architecture) -> Unused:
             yield JOINS, f"PaddleNLP's {model.family} never joins projections"
     if "capacity_factor" not in DISPATCHERS[c.dispatch].reads:
         yield ["capacity_factor"], f"{c.dispatch} drops nothing"
+    if c.dispatch_dtype == c.dtype:
+        yield ["dispatch_dtype"], f"tokens travel in {c.dtype} anyway"
+    if (c.expert_parallel_degree or c.ranks // c.pipeline_parallel_degree) == 1:
+        yield ["expert_placement", "redundant_experts"], "each rank holds all the experts"
+    if c.expert_placement == "contiguous":
+        yield ["redundant_experts"], "only a recorded run as expert_placement tells which experts are busy"
 
 
 def _is_partly_whole(model: Architecture) -> bool:
@@ -143,6 +167,8 @@ def _sums_gradients(c: Config, model: Architecture) -> bool:
 def _unused_in_layout(c: Config, model: Architecture) -> Unused:
     if c.tensor_parallel_degree == 1:
         yield ["sequence_parallel", "tensor_parallel_output"], "tensor_parallel_degree is 1"
+    if c.pipeline_parallel_degree == 1:
+        yield ["virtual_pp_degree"], "pipeline_parallel_degree is 1"
     if 1 in (c.tensor_parallel_degree, c.pipeline_parallel_degree):
         yield ["partial_send_recv"], "it needs both tensor and pipeline parallelism"
     if c.ranks == 1:
@@ -206,9 +232,28 @@ def _refused_by_model(c: Config, model: Architecture) -> Refusals:
     if c.model in PRESETS and model.vocab < PRESETS[c.model]["vocab_size"]:
         yield "model_overrides", f"the byte tokenizer needs a vocab_size of {PRESETS[c.model]['vocab_size']}"
     yield from _refused_degrees(c, model, c.ranks)
-    if model.experts % (c.expert_parallel_degree or 1):
+    stages = c.pipeline_parallel_degree
+    if stages * c.virtual_pp_degree > model.layers:
+        problem = f"makes more chunks than the model's {model.layers} layers"
+        yield "virtual_pp_degree", f"{problem}; set it to {model.layers // stages}"
+    if c.virtual_pp_degree > 1 and c.micro_batches % stages:
+        problem = f"is not a multiple of the {stages} stages, which virtual_pp_degree takes in waves"
+        yield "micro_batches", f"{problem}; set it to {c.micro_batches + -c.micro_batches % stages}"
+
+
+def _refused_by_experts(c: Config, model: Architecture) -> Refusals:
+    degree = c.expert_parallel_degree or 1
+    if lacking := -(model.experts + c.redundant_experts) % degree:
+        if c.redundant_experts:
+            problem = f"with the {model.experts} experts, does not fill {degree} ranks evenly"
+            yield "redundant_experts", f"{problem}; set it to {c.redundant_experts + lacking}"
         largest = math.gcd(model.experts, c.ranks // c.pipeline_parallel_degree)
         yield "expert_parallel_degree", f"must divide the model's {model.experts} experts; set it to {largest}"
+    if c.redundant_experts and c.capacity_factor:
+        yield "redundant_experts", "under capacity_factor, copies would change what is dropped; leave it out"
+    if isinstance(c.forced_routing, float) and c.forced_routing * model.top_k > model.experts:
+        most = math.floor(100 * model.experts / model.top_k) / 100
+        yield "forced_routing", f"is more than all tokens at top-{model.top_k} of {model.experts}; set it to {most:g}"
 
 
 def _adaptable(c: Config, model: Architecture) -> list[str]:
@@ -237,6 +282,11 @@ def _refused_by_objective(c: Config) -> Refusals:
         yield "f_alpha_divergence_coef", "at 1 the divergence is reverse_kl; leave out this and f_divergence_type"
     if c.capacity_factor and c.precompute_reference:
         yield "precompute_reference", "with capacity_factor, a pair's score depends on its batch; leave one out"
+    if c.forced_routing and c.precompute_reference:
+        yield (
+            "precompute_reference",
+            "with forced_routing, a pair's score depends on its place in the step; use only one",
+        )
     if c.ref_model_update_steps and (c.lora or c.precompute_reference):
         cause = "lora" if c.lora else "precompute_reference"
         yield "ref_model_update_steps", f"with {cause} the reference is fixed; leave it out"
@@ -322,6 +372,16 @@ def _overlap(given: Config) -> Iterator[tuple[dict[str, Any], str | None]]:
     yield {"overlap": overlap, "dual_batch_overlap": overlap == "halves"}, notice
 
 
+def _memory_notices(c: Config, model: Architecture) -> Iterator[str]:
+    grid = grid_of(c)
+    shards_experts = model.experts and grid.expert < grid.data * grid.tensor
+    is_plain = c.device == "cpu" and kernel_choice(c, "linear") is not True
+    if c.sharding_stage == 3 and is_plain and (shards_experts or c.dtype == "bfloat16"):
+        yield "Stage 3 saves less here: the plain linear keeps copies of experts and of bfloat16 weights for backward."
+    if c.recompute_granularity == "core_attn" and kernel_choice(c, "attention") is True:
+        yield "core_attn saves next to nothing beside flash attention, which keeps no scores."
+
+
 def _architecture_of(c: Config) -> Architecture:
     return read_architecture(find_model(c.model).config, c.model_overrides, c.model)
 
@@ -373,10 +433,12 @@ def resolve(given: Config, architecture: Architecture | None = None) -> Resolved
         }
         too_low = " and ".join(name for name, does in holding_down.items() if does)
         notices.append(f"No token travels, since each rank holds all the experts: raise {too_low}.")
+    notices += _memory_notices(c, model)
 
     refusals = chain(
         _refused_by_machine(c),
         _refused_by_model(c, model),
+        _refused_by_experts(c, model),
         _refused_by_adapters(c, model),
         _refused_by_objective(c),
         _refused_by_trainer(c, model),

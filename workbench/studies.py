@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from workbench.catalog.dispatchers import DISPATCHERS
+from workbench.catalog.dispatchers import comparable
 from workbench.catalog.kernels import KERNEL_OF_TOGGLE
 from workbench.config import Config
 from workbench.rules import resolve
@@ -40,7 +40,13 @@ STUDIES: dict[str, Recipe] = {
         "All dispatchers",
         "At top-4, what does padding cost, and what does sending each token once to a rank save?",
         Config(ranks=2, link="1GbE", model_overrides={"num_experts_per_tok": 4}),
-        {"dispatch": [name for name, dispatcher in DISPATCHERS.items() if not dispatcher.user_code]},
+        {"dispatch": comparable(with_nodes=False)},
+    ),
+    "payloads": Recipe(
+        "Dispatch in fewer bits",
+        "What do 16-bit and 8-bit tokens save on a slow link, and how far do they move the gradient?",
+        Config(ranks=2, link="500Mbit/s+50us", max_steps=4),
+        {"dispatch_dtype": [None, "bfloat16", "float8"]},
     ),
     "overlap": Recipe(
         "Overlapping the exchange",
@@ -68,6 +74,12 @@ STUDIES: dict[str, Recipe] = {
         Config(model="tiny-dense", ranks=2, link="1GbE", micro_batches=2),
         {"tensor_parallel_degree": [1, 2], "pipeline_parallel_degree": [1, 2]},
         "one-at-a-time",
+    ),
+    "sharding": Recipe(
+        "Sharding",
+        "What does each stage save in memory, and cost in bytes and time?",
+        Config(model="tiny-dense", ranks=2, link="1GbE", micro_batches=2, max_steps=4),
+        {"sharding": ["none", "stage1", "stage2", "stage3"]},
     ),
     "objectives": Recipe(
         "Objectives",

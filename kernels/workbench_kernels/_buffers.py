@@ -13,6 +13,7 @@ from paddle import Tensor
 Array = NDArray[Any]
 
 _TYPES = {paddle.float32: np.float32, paddle.float64: np.float64, paddle.int32: np.int32, paddle.int64: np.int64}
+_TYPES[paddle.uint8] = np.uint8
 _TYPES[paddle.bfloat16] = np.uint16  # its bits, since Numba has no such type
 
 _CPU = paddle.CPUPlace()

@@ -37,6 +37,11 @@ def serial(function: Callable[..., Any]) -> Any:
     return numba.njit(**_OPTIONS)(function)
 
 
+def strict(function: Callable[..., Any]) -> Any:
+    """Like `serial`, with every operation rounded as it is written."""
+    return numba.njit(**_OPTIONS | {"fastmath": False})(function)
+
+
 def threaded(function: Callable[..., Any]) -> Any:
     """Compiles a function whose `prange` loops are shared among the threads.
 

@@ -62,7 +62,9 @@ ON_GPU = "Paddle's fused_linear where there is a bias, else matmul"
 def gpu(x: Tensor, weight: Tensor, bias: Tensor | None = None, counts: Array | None = None) -> Tensor:
     adds_to_total = paddle.is_grad_enabled() and not weight.stop_gradient and total_of(weight) is not None
     factor = weight.detach() if adds_to_total else weight
-    if bias is None or counts is not None:  # nothing that Paddle can fuse
+    if counts is not None and x.shape[0] and bias is None:
+        y = _GpuExperts.apply(x, factor, counts)
+    elif bias is None or counts is not None:  # nothing that Paddle can fuse
         y = plain(x, factor, bias, counts)
     else:
         y = incubate.fused_linear(x, factor, bias, transpose_weight=True)
@@ -126,16 +128,16 @@ def _stack(weight: Array) -> Array:
 class _Linear(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, bounds: Array) -> Tensor:
-        ctx.w = _stack(weights(weight))
-        inputs = in_type_of(ctx.w, floats(x))
-        y, buffer = empty([len(inputs), ctx.w.shape[1]])
+        w = _stack(weights(weight))
+        inputs = in_type_of(w, floats(x))
+        y, buffer = empty([len(inputs), w.shape[1]])
         beta = 0.0  # the product overwrites y
         if bias is not None:
             buffer[:] = floats(bias)
             beta = 1.0  # the product is added to y
-        _times_weight(_routines.chosen(), inputs, ctx.w, bounds, NT, beta, buffer, threads())
+        _times_weight(_routines.chosen(), inputs, w, bounds, NT, beta, buffer, threads())
         ctx.bounds = bounds
-        ctx.weight = weight
+        ctx.weight = weight  # and not its array: a sharded weight has other memory by then
         ctx.wanted = trainable(x, weight, bias)
         ctx.inputs = None if weight.stop_gradient else inputs  # not keeping them is most of what LoRA saves
         return y
@@ -145,11 +147,12 @@ class _Linear(PyLayer):
         wants_dx, wants_dw, *wants_d_bias = ctx.wanted  # the last is empty without a bias
         blas = _routines.chosen()
         unrounded = floats(dy)
-        d_outputs = in_type_of(ctx.w, unrounded)
+        w = _stack(weights(ctx.weight))
+        d_outputs = in_type_of(w, unrounded)
         dx = dw = d_bias = None
         if wants_dx:
-            dx, buffer = empty([len(d_outputs), ctx.w.shape[2]])
-            _times_weight(blas, d_outputs, ctx.w, ctx.bounds, NN, 0.0, buffer, threads())
+            dx, buffer = empty([len(d_outputs), w.shape[2]])
+            _times_weight(blas, d_outputs, w, ctx.bounds, NN, 0.0, buffer, threads())
         if wants_dw:
             dw, buffer = gradient_buffer(ctx.weight)
             add = functools.partial(_add_weight_gradient, blas, ctx.inputs, ctx.bounds, _stack(buffer), threads())
@@ -163,6 +166,27 @@ class _Linear(PyLayer):
             d_bias, buffer = empty(dy.shape[1:])
             unrounded.sum(axis=0, out=buffer)
         return only(ctx.wanted, dx, dw, d_bias)
+
+
+class _GpuExperts(PyLayer):
+    """The experts' products. Autograd would keep a copy of each expert, which sharding could not take away."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Array) -> Tensor:
+        ctx.wanted = trainable(x, weight)
+        ctx.inputs = None if weight.stop_gradient else x.detach(), weight, counts
+        return _product(x, weight, counts)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, counts = ctx.inputs
+        bounds = itertools.pairwise([0, *np.cumsum(counts).tolist()])
+        dx = paddle.concat([dy[lo:hi] @ weight[e] for e, (lo, hi) in enumerate(bounds) if lo < hi])
+        dw = None
+        if x is not None:
+            dw = paddle.zeros(weight.shape, weight.dtype)
+            _add_on_gpu(dw, x, counts, dy)
+        return only(ctx.wanted, dx, dw)
 
 
 class _GpuWeightGradient(PyLayer):

@@ -9,6 +9,7 @@ import pytest
 import workbench as wb
 from advice.doing import PAIR, accepted, case, named, planned, suggested, write
 from advice.sites import follows
+from support import finished
 from workbench.catalog.families import PRESETS
 from workbench.config.config import _KNOWN_ELSEWHERE
 from workbench.config.text import parse_assignments
@@ -34,6 +35,7 @@ def items(**overrides):
 CONFIG, RULES, KEYS = "config/config.py", "rules.py", "catalog/features/keys.py"
 ATTENTION, EXPERTS = "catalog/features/attention.py", "catalog/features/experts.py"
 LINKED = {"ranks": 2, "link": "1GbE"}
+PIPELINE = {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 2}
 STOCK = {"model": "tiny-dense", "trainer": "paddlenlp"}
 V2 = {"model": "tiny-deepseek-v2"}
 DEGREE = (RULES, "{problem}; with ranks={ranks}, set it to {largest}")
@@ -106,6 +108,34 @@ CASES = [
         {"loss_type": "orpo", "sft_loss_ratio": 2},
         "sft_loss_ratio",
         to("loss_type", r"use loss_type=(\S+)"),
+    ),
+    case(
+        RULES,
+        "set it to {model.layers // stages}",
+        {**PIPELINE, "virtual_pp_degree": 3},
+        "virtual_pp_degree",
+        to("virtual_pp_degree", r"set it to (\d+)"),
+    ),
+    case(
+        RULES,
+        "set it to {c.micro_batches +",
+        {**PIPELINE, "virtual_pp_degree": 2, "micro_batches": 3},
+        "micro_batches",
+        to("micro_batches", r"set it to (\d+)"),
+    ),
+    case(
+        RULES,
+        "more than all tokens",
+        {"forced_routing": 13},
+        "forced_routing",
+        to("forced_routing", r"set it to (\d+)"),
+    ),
+    case(
+        RULES,
+        "its place in the step",
+        {"forced_routing": 2, "precompute_reference": True},
+        "precompute_reference",
+        [{"forced_routing": None}, {"precompute_reference": None}],
     ),
     case(RULES, "needs loss scaling", {"dtype": "float16"}, "dtype", [{"dtype": "float32"}, {"dtype": "bfloat16"}]),
     case(
@@ -479,3 +509,69 @@ def test_advice_written_as_python_can_be_set_beside_a_file():
     assert parse_assignments(["trainer='native'", "lora=True", "model_overrides={'vocab_size': 300}"]) == {
         "trainer": "native", "lora": True, "model_overrides": {"vocab_size": 300}
     }  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    return finished(record_routing=True, max_steps=1, output_dir=tmp_path_factory.mktemp("recorded"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "ways"),
+    [
+        case(
+            RULES,
+            "set it to {c.redundant_experts +",
+            {"redundant_experts": 1},
+            to("redundant_experts", r"set it to (\d+)"),
+        ),
+        case(
+            RULES,
+            "copies would change",
+            {"redundant_experts": 2, "dispatch": "alltoall_padded", "capacity_factor": 1},
+            [{"redundant_experts": None}],
+        ),
+    ],
+)
+def test_redundant_experts(told, recorded, settings, ways):
+    settings = {"ranks": 2, "expert_placement": recorded, **settings}
+    message = told(accepted, settings)
+    for changes in ways(message) if callable(ways) else ways:
+        accepted(settings | changes)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *(
+            case("results/recordings.py", "give contiguous", wrong)
+            for wrong in ("missing", "empty", "text", "other model")
+        ),
+        case("config/records.py", "holds no recorded routing", "unrecorded"),
+    ],
+)
+def test_a_placement(told, recorded, wrong):
+    write("empty/notes.txt", "")
+    runs = {
+        "unrecorded": lambda: finished(max_steps=1),
+        "other model": lambda: finished(record_routing=True, max_steps=1, model_overrides={"num_experts": 8}),
+    }
+    value = runs[wrong]() if wrong in runs else {"text": "empty/notes.txt"}.get(wrong, wrong)
+    told(accepted, {"ranks": 2, "expert_placement": value})
+    assert told.error.field == "expert_placement"
+    for right in ("contiguous", recorded, wb.Study([recorded]), recorded.config["output_dir"]):
+        accepted({"ranks": 2, "expert_placement": right})
+
+
+@follows("forecasting/scenario.py", "because forced_routing is")
+def test_a_forecast_has_one_routing(told):
+    config = wb.Config(ranks=2, forced_routing=3)
+    told(wb.forecast, config, routing=2)
+    assert "3× the mean" in wb.forecast(config)[0].forecast["routing"]
+
+
+@follows("sweeps/dispatch.py", "no placement is balanced")
+def test_copies_in_a_sweep(told):
+    layer = {"top_k": 1, "tokens": 8, "hidden": 8, "dispatch": "alltoallv", "rounds": 5}
+    told(wb.sweep_dispatch, **layer, redundant_experts=2)
+    assert len(wb.sweep_dispatch(**layer).table) == 1

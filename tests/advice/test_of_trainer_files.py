@@ -23,6 +23,7 @@ OF_PADDLENLP = COMMON | {"train_dataset_path": "pairs.jsonl"}
 OF_FORMERS = OF_PADDLENLP | {"stage": "DPO", "fine_tuning": "full", "per_device_train_batch_size": 1}
 OF_TRL = COMMON | {"dataset_name": "pairs.jsonl"}
 ENTRY = {"file_name": "pairs.jsonl", "ranking": True}
+INTERLEAVED = {"pipeline_parallel_degree": 2, "virtual_pp_degree": 2, "gradient_accumulation_steps": 3}
 ELSEWHERE = {"dataset_name": "elsewhere.jsonl", "max_steps": None}
 
 
@@ -184,6 +185,7 @@ NOTES = [
     case(TRL, "no test split", OF_TRL | {"eval_strategy": "epoch"}, {}, {"eval_data": "more.jsonl"}),
     case(MODEL, "set `lora_experts`", OF_FACTORY | {"model_name_or_path": "./elsewhere"}, {}, {"lora_experts": True}),
     case(READER, "is a setting of the workbench", OF_TRL | {"share_prompt": False}, {}, {"share_prompt": False}),
+    case(PADDLE, "needs micro_batches", OF_PADDLENLP | INTERLEAVED, {}, {"micro_batches": 2}),
     case(MODEL, "give dtype=", OF_TRL | {"bf16": True}, {}, {"dtype": "bfloat16"}),
     case(GAPS, "give its weights", OF_TRL | {"resume_from_checkpoint": "theirs"}, {}, {"model": str(SMALL_MODEL)}),
 ]

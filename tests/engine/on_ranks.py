@@ -24,7 +24,8 @@ from workbench.parallel.communicator import Communicator, Label  # noqa: E402
 from workbench.parallel.experts import ExpertParallel  # noqa: E402
 from workbench.parallel.narrow import for_activations  # noqa: E402
 from workbench.topology.grid import Grid  # noqa: E402
-from workbench.training.parameters import load_frozen  # noqa: E402
+from workbench.training.memory import Buffers  # noqa: E402
+from workbench.training.parameters import Parameters  # noqa: E402
 from workbench.weights.stored import draw  # noqa: E402
 from workbench.worker.rank import Rank  # noqa: E402
 
@@ -115,8 +116,9 @@ def layer_cases(comm, seeds):
             )
             moe = Moe(ops.select(resolved.config), "moe", resolved.architecture)
             layer = ExpertParallel(moe, group, resolved.config, print) if group else moe
+            parameters = Parameters(weights_of(layer), comm, resolved.config, Buffers(), trains=False)
+            parameters.load(lambda piece: draw(piece, resolved.architecture, 0))
             for weight in weights_of(layer):
-                load_frozen(weight, lambda piece: draw(piece, resolved.architecture, 0), "float32")
                 weight.value.stop_gradient = False
             return layer, weights_of(moe.experts)
 

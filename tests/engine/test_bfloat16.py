@@ -64,7 +64,7 @@ def test_dtype_is_an_axis_with_a_speed_up_bytes_and_a_distance():
     assert (narrow.parity.verdict, narrow.parity.error) == ("not comparable", pytest.approx(true, rel=0.2))
     assert study.table()["parity_error"].iloc[2] == narrow.parity.error
     (sentence,) = (line for line in study.findings() if "away from that in float32" in line)
-    assert "fewer bytes" in sentence and f"{narrow.parity.error:.1%}" in sentence
+    assert "fewer bytes" in sentence and f"{100 * narrow.parity.error:.2g}%" in sentence
     assert "bfloat16" in narrow.run.implementations["use_fused_linear"]
     assert "bfloat16" not in narrow.run.implementations["use_flash_attention"]
 

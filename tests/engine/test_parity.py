@@ -321,3 +321,11 @@ def test_a_sketch_estimates_the_true_error():
     true = [np.linalg.norm(got[name] - want[name]) / np.linalg.norm(want[name]) for name in runs[0].parameters]
     estimated = distances.relative_errors(*runs, "gradient 1")
     assert np.median(np.abs(np.log(estimated / true))) < math.log(1.12)
+
+
+def test_a_flip_in_the_reference_is_seen():
+    baseline = finished(max_steps=2)
+    near_ties = baseline.arrays["ties"].copy()
+    near_ties[np.argmax((near_ties[:, 0] == 2) & (near_ties[:, 1] >= baseline.architecture["layers"])), 3] += 100
+    run = altered(baseline, {"ties": near_ties})
+    assert [ties.flipped_tokens(baseline, run, step) for step in (1, 2)] == [0, 1]

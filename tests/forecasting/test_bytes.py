@@ -48,6 +48,34 @@ def test_each_axis(layout, dtype):
     assert_exact(**LAYOUTS[layout], dtype=dtype)
 
 
+NODES = {"ranks": 4, "ranks_per_node": 2, "dispatch": "two_hop"}
+VIRTUAL = {"pipeline_parallel_degree": 2, "virtual_pp_degree": 2, "micro_batches": 2}
+AS_ON_CLUSTERS = {
+    "float8 gathered": {"ranks": 2, "dispatch": "allgather", "dispatch_dtype": "float8", "dtype": "bfloat16"},
+    "bfloat16 padded": {"ranks": 2, "dispatch": "alltoall_padded", "dispatch_dtype": "bfloat16", "forced_routing": 2},
+    "stage 2": {"ranks": 2, "sharding": "stage2", "micro_batches": 2, "overlap": "halves", "dtype": "bfloat16"},
+    "stage 3": {"ranks": 2, "sharding": "stage3", "micro_batches": 2, "recompute": True, "loss_type": "aot"},
+    "stage 3, adapters": {"ranks": 2, "sharding": "stage3", "lora": True, "expert_parallel_degree": 1},
+    "virtual stages": {"ranks": 2, **VIRTUAL, **TIED, "sharding": "stage3"},
+    "attention again": LAYOUTS["sequence"] | {"recompute": True, "recompute_granularity": "full_attn"},
+    "two hops": NODES | {"dispatch_dtype": "float8", "micro_batches": 2},
+    "stage 3, split": LAYOUTS["sequence+data"] | {"sharding": "stage3", "overlap": "halves"},
+}
+
+
+@pytest.mark.parametrize("case", AS_ON_CLUSTERS)
+def test_as_on_clusters(case):
+    assert_exact(**AS_ON_CLUSTERS[case])
+
+
+@pytest.mark.parametrize(
+    "layout", [NODES, {"ranks": 4, "expert_parallel_degree": 2, "sharding": "stage2", "micro_batches": 2}]
+)
+def test_a_placement_with_copies(layout):
+    recorded = finished(forced_routing=8, record_routing=True, max_steps=1)
+    assert_exact(**layout, expert_placement=recorded, redundant_experts=4, forced_routing=8)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dispatch", [None, *DISPATCHERS])
 @pytest.mark.parametrize("layout", LAYOUTS)

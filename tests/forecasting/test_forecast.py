@@ -348,3 +348,14 @@ def test_the_search_times_a_layout_as_its_forecast_does():
     for on in (False, True):
         (run,) = wb.forecast(base.replace(sequence_parallel=on), hardware="h100")
         assert state.trial(grid | {"sequence_parallel": on}).seconds == pytest.approx(run.steps["seconds"].mean())
+
+
+def test_a_search_finds_micro_batches_for_virtual_stages():
+    found = wb.best_layout(wb.Config(virtual_pp_degree=2, pairs_per_step=8), 4, lengths=(32, 16, 16)).config
+    assert found.pipeline_parallel_degree == 2 and found.micro_batches % 2 == 0
+
+
+def test_a_search_shards_weights_where_nothing_else_fits():
+    base = wb.Config(model="Llama-3-8B", pairs_per_step=8, tensor_parallel_degree=1, pipeline_parallel_degree=1)
+    assert not wb.forecast(base.replace(ranks=8, sharding="stage1", recompute=True))[0].fits
+    assert wb.best_layout(base, 8).config.sharding in ("stage2", "stage3")

@@ -130,6 +130,8 @@ def test_the_data_passes_paddlenlps_checker():
         ({"lora": True, "lora_alpha": 5}, "twice the rank"),
         ({"lora": True}, "lora_experts=False: not written; PaddleNLP adapts the routed experts too"),
         ({"lora": True, "lora_experts": True}, "adapts the routers too"),
+        ({"ranks": 4, "pipeline_parallel_degree": 2, "sharding": "stage3"}, "takes only stage1"),
+        ({"ranks": 2, "pipeline_parallel_degree": 2, "virtual_pp_degree": 2, "micro_batches": 2}, "on two stages"),
         ({"shuffle": False}, "always shuffles"),
         ({"router_aux_loss_coef": 0.01}, "balance loss"),
         ({"model_overrides.norm_topk_prob": True}, "ignores norm_topk_prob"),

@@ -98,6 +98,13 @@ def test_a_key_that_is_left_out_has_its_trainers_default(values, expected):
         (FORMERS, {"expert_model_parallel_size": 4}, {"ranks": 8, "pairs_per_step": 4, "sharding": "stage1"}),
         (FORMERS, {"moe_token_dispatcher_type": "alltoall"}, {"dispatch": "alltoallv"}),
         (FORMERS, {"recompute_granularity": "full"}, {"recompute": True}),
+        (FORMERS, {"recompute_granularity": "core_attn"}, {"recompute": True, "recompute_granularity": "core_attn"}),
+        (FORMERS, {"sharding": "stage3", "sharding_parallel_size": 2}, {"sharding": "stage3"}),
+        (
+            FORMERS,
+            {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2, "gradient_accumulation_steps": 4},
+            {"virtual_pp_degree": 2},
+        ),
         (NLP, {"sharding_parallel_degree": 2, "tensor_parallel_degree": 2}, {"ranks": 4, "pairs_per_step": 4}),
         (TRL, {"num_processes": 4}, {"ranks": 4, "pairs_per_step": 8}),
         *[

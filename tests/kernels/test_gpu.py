@@ -23,7 +23,8 @@ from workbench.model.weights import Weight
 from workbench.parallel.communicator import Communicator
 from workbench.parallel.distributed import PaddleEngine, _Channel
 from workbench.topology.grid import Grid
-from workbench.training.parameters import make_buckets
+from workbench.training.memory import Buffers
+from workbench.training.parameters import Parameters
 from workbench.weights.pieces import Piece
 from workbench_kernels import adamw, attention, dropout_add, head, linear, moe_permute, rms_norm, rope, swiglu
 from workbench_kernels._samples import normal
@@ -297,7 +298,7 @@ def test_nccl_calls_match_the_process_groups_signatures():
     engine = PaddleEngine.__new__(PaddleEngine)
     engine.is_nccl = True
     engine.rank = 2
-    engine._channels = dict.fromkeys([("group", group), ("pair", group), ("pair", group[::-1])], channel)
+    engine._channels = dict.fromkeys([("group", group), ("lane 0", group), ("lane 0", group[::-1])], channel)
     for request in (
         engine.all_to_all(group, x, out, [1, 3], [1, 1]), engine.reduce_scatter(group, x, out),
         engine.all_gather(group, x, out), engine.all_reduce(group, x), engine.broadcast(group, x),
@@ -312,13 +313,14 @@ def test_nccl_calls_match_the_process_groups_signatures():
 
 def test_narrow_weights_have_float32_masters():
     weight = Weight([Piece.whole("w", 2, 3)])
-    (bucket,) = make_buckets([weight], Communicator(None, Grid(1)), sharded=False, dtype="bfloat16")
+    comm = Communicator(None, Grid(1))
+    (bucket,) = Parameters([weight], comm, wb.Config(dtype="bfloat16"), Buffers(), trains=True).buckets
     bucket.load(lambda piece: np.full(piece.shape, 3, np.float32))
     for _ in range(2):
         weight.value.astype("float32").square().sum().backward()
     assert bucket.gradients.dtype == paddle.float32 and (bucket.gradients.numpy() == 12).all()
-    bucket.values.scale_(2)
-    bucket.publish()
+    bucket.master.scale_(2)
+    bucket.start_publishing().wait()
     assert weight.value.dtype == paddle.bfloat16 and (weight.value.astype("float32").numpy() == 6).all()
 
 

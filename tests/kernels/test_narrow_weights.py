@@ -102,3 +102,14 @@ def test_a_held_back_gradient_is_that_of_its_own_moment(version, counts, is_firs
     later.pop()()
     want = dy.T @ x if counts is None else np.stack([dy[:2].T @ x[:2], np.zeros((4, 4)), dy[2:].T @ x[2:]])
     assert error(weight.main_grad, want) < 1e-6
+
+
+def test_the_gpus_experts_have_the_twins_gradients():
+    x, w, dy, counts = normal(5, 4), normal(3, 6, 4), normal(5, 6), np.array([2, 0, 3])
+
+    def gradients(version):
+        leaves = [paddle.to_tensor(values, stop_gradient=False) for values in (x, w)]
+        return paddle.grad([version(*leaves, None, counts)], leaves, [paddle.to_tensor(dy)])
+
+    for got, want in zip(gradients(linear.gpu), gradients(linear.plain), strict=True):
+        assert error(got, want.numpy()) < 1e-6

@@ -19,7 +19,8 @@ wb.Workbench(wb.Config(ranks=2, pairs_per_step=2, max_steps=2, rounds=5, output_
 def test_from_controls_to_an_offline_report(browser, tmp_path):
     with jupyter_lab(tmp_path) as (server, address):
         page = open_notebook(browser, tmp_path, address, CELL)
-        status, plan, body = (page.locator(f".bench-{name}") for name in ("status", "plan", "page"))
+        status, plan = (page.locator(f".bench-{name}") for name in ("status", "plan"))
+        body = page.locator(".bench-of-controls .bench-page")  # the Studies page has one too
 
         tab(page, "Dispatch")
         choose(page, "allgather", "dispatch")
@@ -32,7 +33,7 @@ def test_from_controls_to_an_offline_report(browser, tmp_path):
         expect(status).to_contain_text("4 of 4 runs are complete")
         expect(body).to_contain_text("alltoallv")
         for title, panel in (("Time", "timeline"), ("Communication", "volume_by_collective")):
-            page.locator(".bench-results .lm-TabBar-tab", has_text=title).first.click()
+            page.locator(".bench-of-controls .lm-TabBar-tab", has_text=title).first.click()
             expect(body.get_by_alt_text(wb.plots.PANELS[panel].title, exact=True)).to_be_visible()
 
         # A second study: the four runs again, which are reused, and then a long one to stop.

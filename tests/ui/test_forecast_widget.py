@@ -123,11 +123,14 @@ def test_a_length_slider_raises_the_configs_limit_and_says_so():
 
 def test_controls_with_no_effect_are_disabled_and_refused_values_are_not_offered():
     widget = Forecast(DENSE.replace(ranks=1))
+    unread_throughout = {"virtual_pp_degree", "recompute_granularity"}
 
     def disabled():
-        return {name for name, control in widget._controls.items() if control.disabled}
+        found = {name for name, control in widget._controls.items() if control.disabled}
+        assert found >= unread_throughout
+        return found - unread_throughout
 
-    of_experts = {"dispatch", "overlap", "expert_parallel_degree", "routing"}
+    of_experts = {"dispatch", "dispatch_dtype", "overlap", "expert_parallel_degree", "routing"}
     of_ranks = {"sharding", "tensor_parallel_degree", "pipeline_parallel_degree"}
     assert disabled() == of_experts | of_ranks | {"sequence_parallel"} and widget._buttons["crossover"].disabled
     assert "no experts" in widget._controls["dispatch"].tooltip
@@ -154,3 +157,12 @@ def test_the_code_draws_the_figure_that_is_on_screen():
     widget._takeaways.code.toggle()
     assert "wb.plots.scaling(config, hardware=" in widget._takeaways.code.value and "<img" in widget._snapshot.html
     assert_on_screen(widget, copied(widget)["study"])
+
+
+def test_the_controls_of_clusters_reach_the_config():
+    widget = Forecast()
+    chosen = {"dispatch": "two_hop", "dispatch_dtype": "float8", "sharding": "stage3", "recompute": True}
+    chosen |= {"recompute_granularity": "full_attn", "pipeline_parallel_degree": 2, "virtual_pp_degree": 2}
+    widget.set(**chosen)
+    assert widget.config.given().items() >= chosen.items()
+    assert "buffers" in widget._summary.value

@@ -251,3 +251,9 @@ def test_the_python_is_for_what_is_on_screen_and_stays_in_the_notebook(monkeypat
 def test_the_workbench_has_one_copy_button():
     buttons = inside(wb.Workbench().controls, widgets.Button)
     assert "Copy as Python" not in [button.description for button in buttons]
+
+
+def test_exact_dispatch_is_a_value_of_its_axis():
+    controls = unfolded(wb.Config(ranks=2))
+    click(field(controls, "dispatch_dtype"), "default", "float8")
+    assert controls.axes == {"dispatch_dtype": [None, "float8"]}

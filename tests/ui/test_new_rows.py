@@ -56,7 +56,7 @@ def legend_of(figure):
 
 def test_every_dispatcher_has_a_colour_of_its_own(six_more):
     colours = legend_of(wb.plots.scaling(MOE, ranks=[8]))
-    assert set(colours) == set(forecastable()) and len(set(colours.values())) == len(colours) > 8
+    assert set(colours) == set(forecastable(with_nodes=False)) and len(set(colours.values())) == len(colours) > 8
     assert legend_of(wb.plots.crossover(MOE, hardware="a100", ranks=[8], top_k=[4])) == {"new5": colours["new5"]}
 
     point = {
@@ -80,7 +80,7 @@ def test_the_widgets_offer_every_dispatcher(six_more):
 
 
 def test_a_ready_made_study_has_every_built_in_dispatcher():
-    assert STUDIES["dispatchers"].axes == {"dispatch": list(DISPATCHERS)}
+    assert STUDIES["dispatchers"].axes == {"dispatch": [name for name in DISPATCHERS if name != "two_hop"]}
 
 
 def test_a_sweep_on_screen_offers_a_new_dispatcher_and_keeps_its_ticks():

@@ -16,6 +16,7 @@ class Dispatcher:
     traffic: Callable[[Traffic], None] | None  # None for a user's dispatcher that cannot be forecast
     reads: tuple[str, ...] = ()  # of the settings that only some dispatchers read
     user_code: UserCode | None = None
+    needs_nodes: bool = False  # without them it is another's equal, and is left out where all are compared
 
 
 def _allgather(traffic: Traffic) -> None:
@@ -36,16 +37,26 @@ def _alltoallv(traffic: Traffic) -> None:
     traffic.round_trip(traffic.copies)
 
 
-def _alltoallv_dedup(traffic: Traffic) -> None:
-    rows = traffic.distinct_tokens
-    traffic.counts(1)
-    traffic.all_to_all(rows, traffic.top_k * traffic.integer_bytes, "routing", gradient=False)
-    traffic.all_to_all(rows, traffic.top_k * traffic.weight_bytes, "routing")
-    traffic.round_trip(rows)
+def _once_to_each(traffic: Traffic, hops: list[Traffic]) -> None:
+    sent_and_received = 0
+    for hop in hops:
+        rows = hop.distinct_tokens
+        hop.counts(1)
+        hop.all_to_all(rows, hop.top_k * hop.integer_bytes, "routing", gradient=False)
+        hop.all_to_all(rows, hop.top_k * hop.weight_bytes, "routing")
+        hop.round_trip(rows)
+        sent_and_received += rows.sum(axis=1) + hop.received(rows)
 
-    sent_and_received = rows.sum(axis=1) + traffic.received(rows)
     traffic.permuted_rows = traffic.expert_rows + sent_and_received / 2
     traffic.kept_rows = traffic.expert_rows + 2 * sent_and_received
+
+
+def _alltoallv_dedup(traffic: Traffic) -> None:
+    _once_to_each(traffic, [traffic])
+
+
+def _two_hop(traffic: Traffic) -> None:
+    _once_to_each(traffic, traffic.hops())
 
 
 def _alltoall_padded(traffic: Traffic) -> None:
@@ -81,9 +92,20 @@ DISPATCHERS: dict[str, Dispatcher] = {
         _alltoall_padded,
         reads=("capacity_factor",),
     ),
+    "two_hop": Dispatcher(
+        "A token crosses once to each node that holds any of its experts, and fans out inside it.",
+        "2nTH(N−1)/N between nodes, 2dTH(L−1)/L inside",
+        _two_hop,
+        needs_nodes=True,
+    ),
 }
 
 
-def forecastable() -> list[str]:
+def forecastable(*, with_nodes: bool = True) -> list[str]:
     """The dispatchers that declare their traffic."""
-    return [name for name, dispatcher in DISPATCHERS.items() if dispatcher.traffic]
+    return [name for name in comparable(with_nodes=with_nodes) if DISPATCHERS[name].traffic]
+
+
+def comparable(*, with_nodes: bool) -> list[str]:
+    """The dispatchers that differ from each other, where experts span nodes of several ranks or where they do not."""
+    return [name for name, dispatcher in DISPATCHERS.items() if with_nodes or not dispatcher.needs_nodes]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.catalog.architecture import Architecture
-from workbench.catalog.cost import Amount, Cost
+from workbench.catalog.cost import Amount, Cost, Work
 
 KEPT_LOGITS = 2**24
 """That the fused head keeps of each batch for backward, on a CPU."""
@@ -116,6 +116,13 @@ def _embedding(cost: Cost, fused: bool, *, elements: Amount, table_elements: Amo
         cost.add_to_backward("weight_bytes", 4 * table_elements * cost.number_bytes * cost.batches)
 
 
+def _recode(cost: Cost, fused: bool, *, elements: Amount) -> None:
+    """Between an activation and a byte. Backward does as much, for the gradients that go to the experts."""
+    kind: Work = "activation_bytes" if fused else "unfused_bytes"
+    cost.add(kind, elements * (cost.element_bytes + 1), backward_times=1)
+    cost.call(1 if fused else 4)
+
+
 def _elementwise(cost: Cost, fused: bool, *, elements: Amount) -> None:
     """One tensor in and one out, and about one of them kept by a plain version."""
     cost.stream(2 * elements, fused=fused, kept=elements / 2)
@@ -142,10 +149,13 @@ KERNELS: dict[str, Kernel] = {
         "use_fused_head_and_loss_fn", "Head and loss",
         "Log-probabilities in tiles, and the last dense MLP, for response tokens only.")),
     "moe_permute": Kernel(_moe_permute, only_in=EXPERTS, toggle=Toggle(
-        "use_fused_moe_permute", "MoE permute", "Sort, gather and weighted un-permute of the tokens' copies.")),
+        "use_fused_moe_permute", "MoE permute",
+        "Sort, gather and weighted un-permute of the tokens' copies, and their quantising to float8.")),
     "adamw": Kernel(_adamw, Toggle(
         "use_fused_adamw", "AdamW", "Clip, update and clear gradients in one pass.")),
     "embedding": Kernel(_embedding, follows="linear"),
+    "quantise": Kernel(_recode, only_in=EXPERTS, follows="moe_permute"),
+    "dequantise": Kernel(_recode, only_in=EXPERTS, follows="moe_permute"),
     "router_softmax": Kernel(_elementwise, only_in=EXPERTS),
     "router_sigmoid": Kernel(_elementwise, only_in=EXPERTS),
     "top_groups": Kernel(_elementwise, only_in=EXPERTS),

@@ -1,5 +1,6 @@
 """The terms in which a dispatcher declares what it sends, for the forecast to add up."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -13,7 +14,11 @@ from workbench.errors import InputError
 INTEGER_BYTES = 4
 PURPOSES = ("dispatch", "combine", "routing")
 """Under which a dispatcher's transfers are booked."""
+BY_DIRECTION = {"dispatch": "combine", "combine": "dispatch", "routing": "routing"}
+"""The purpose of a gradient's transfer under `dispatch_dtype`, where all that goes to the experts is "dispatch"."""
 
+Hop = Literal["expert", "across", "inside"]
+"""The ranks among which a collective is made, as an axis of the grid."""
 Collective = Literal["all_gather", "reduce_scatter", "all_to_all"]
 
 
@@ -26,6 +31,7 @@ class Load(NamedTuple):
     copies: Array  # [ranks, peers] copies of this rank's tokens, for that peer's experts
     distinct_tokens: Array  # [ranks, peers] tokens that have at least one copy there
     busiest: Array  # [ranks, batches] the most copies for any one expert
+    node_tokens: Array | None = None  # [ranks, nodes of the group] tokens that have at least one copy there
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +45,12 @@ class Declared:
     has_gradient: bool  # backward then makes the opposite collective
     is_reply: bool = False  # each rank gets back as many rows as `rows` says that it sent
     blocks: bool = False  # nothing can run behind it
+    hop: Hop = "expert"
+
+
+def packed_bytes(values: int, dtype: str) -> int:
+    """Of a row. float8 has a float32 scale for each 128 values."""
+    return values + 4 * -(-values // 128) if dtype == "float8" else 2 * values
 
 
 class Traffic:
@@ -50,11 +62,11 @@ class Traffic:
 
     def __init__(
         self, model: Architecture, load: Load, tokens: Array, real_tokens: Array,
-        *, number_bytes: int, capacity_factor: float | None,
+        *, number_bytes: int, capacity_factor: float | None, redundant: int = 0, dispatch_dtype: str | None = None,
     ) -> None:  # fmt: skip
         self.ranks = load.copies.shape[1]  # of an expert group
-        self.experts = model.experts
-        self.held = model.experts // self.ranks
+        self.experts = model.experts + redundant
+        self.held = self.experts // self.ranks
         self.top_k = model.top_k
         self.capacity_factor = capacity_factor
         self.token_bytes = model.hidden * number_bytes
@@ -67,6 +79,10 @@ class Traffic:
         self.distinct_tokens = load.distinct_tokens
         self.busiest = load.busiest
         self.declared: list[Declared] = []
+        self._node_tokens = load.node_tokens
+        self._dispatch_dtype = dispatch_dtype
+        self._hop: Hop = "expert"
+        self._stride = 1  # from one of its ranks to the next
 
         # Each is [ranks]. The defaults are those of sorting copies by expert, on both sides of an exchange.
         self.expert_rows = self.received(self.copies)  # that go through this rank's experts
@@ -78,12 +94,40 @@ class Traffic:
 
     def received(self, rows: Array) -> Array:
         """[ranks]: how many rows each rank gets when all send `rows` [ranks, peers]."""
-        return rows.reshape(-1, self.ranks, self.ranks).sum(axis=1).ravel()
+        return rows.reshape(-1, self.ranks, self._stride, self.ranks).sum(axis=1).swapaxes(1, 2).ravel()
+
+    def hops(self) -> list["Traffic"]:
+        """As `Exchange.hops`. Each has its own `ranks` and `distinct_tokens`, and declares for this one."""
+        if self._node_tokens is None or (nodes := self._node_tokens.shape[1]) in (1, self.ranks):
+            return [self]
+        local = self.ranks // nodes
+        # A rank passes on the tokens of all those that have its place in their nodes.
+        by_place = self.distinct_tokens.reshape(-1, nodes, local, nodes, local).sum(axis=1)
+        passed_on = by_place.swapaxes(1, 2).reshape(-1, local)
+        return [self._for_hop("across", self._node_tokens, local), self._for_hop("inside", passed_on, 1)]
+
+    def _for_hop(self, hop: Hop, distinct_tokens: Array, stride: int) -> "Traffic":
+        own = copy.copy(self)
+        own.ranks = distinct_tokens.shape[1]
+        own.distinct_tokens = distinct_tokens
+        own._hop = hop
+        own._stride = stride
+        return own
+
+    def carried(self, call: Declared, *, in_backward: bool) -> tuple[str, int]:
+        """The purpose under which a call or its gradient is booked, and the bytes of a row as it travels."""
+        if not self._dispatch_dtype:
+            return call.purpose, call.row_bytes
+        purpose = BY_DIRECTION[call.purpose] if in_backward else call.purpose
+        is_summed = call.collective == ("all_gather" if in_backward else "reduce_scatter")
+        if purpose != "dispatch" or is_summed or not call.has_gradient:
+            return purpose, call.row_bytes
+        return purpose, packed_bytes(call.row_bytes // self.weight_bytes, self._dispatch_dtype)
 
     def counts(self, numbers: int) -> None:
         """Each rank tells each peer so many integers, and waits for theirs."""
         rows = np.full(len(self.tokens), self.tokens.shape[1])
-        self.declared.append(Declared("all_to_all", "routing", rows, numbers * INTEGER_BYTES, False, blocks=True))
+        self._declare(Declared("all_to_all", "routing", rows, numbers * INTEGER_BYTES, False, blocks=True))
 
     def largest(self, values: Array) -> Array:
         """The largest of a group's `values` [ranks, batches] in each batch, as every rank learns it."""
@@ -114,13 +158,13 @@ class Traffic:
         if call.purpose not in PURPOSES:
             raise InputError(f"the purpose {call.purpose!r} is not one of {', '.join(PURPOSES)}")
         by_rank = call.rows.shape == self.copies.shape[:1]
-        by_peer = call.rows.shape == self.copies.shape and call.collective == "all_to_all"
+        by_peer = call.rows.shape == self.distinct_tokens.shape and call.collective == "all_to_all"
         if not (by_rank or by_peer):
             raise InputError(
                 f"{call.collective} got rows of shape {call.rows.shape}. Give one count for each rank, as "
                 "tokens.sum(axis=1) has; all_to_all also takes one for each rank and peer, as copies has"
             )
-        self.declared.append(call)
+        self.declared.append(dataclasses.replace(call, hop=self._hop))
 
 
 def check_declaration(name: str, declare: Callable[[Traffic], None]) -> None:
@@ -148,6 +192,7 @@ def _example() -> Traffic:
         copies=np.broadcast_to(48, (ranks, peers)),
         distinct_tokens=np.broadcast_to(45, (ranks, peers)),
         busiest=np.broadcast_to(4, (ranks, batches)),
+        node_tokens=np.broadcast_to(96, (ranks, 2)),
     )
     tokens = np.broadcast_to(64, (ranks, batches))
     with_experts = dataclasses.replace(model, experts=32, top_k=2)

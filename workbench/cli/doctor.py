@@ -23,9 +23,11 @@ _LAYOUTS: list[dict[str, Any]] = [
     *({"ranks": 2, "dispatch": name} for name in DISPATCHERS),
     {"ranks": 2, "overlap": "halves", "sharding": "stage1"},
     {"ranks": 2, "overlap": "paired", "micro_batches": 2},
+    {"ranks": 2, "sharding": "stage3", "micro_batches": 2},
     {"ranks": 2, "tensor_parallel_degree": 2},
     {"ranks": 2, "tensor_parallel_degree": 2, "sequence_parallel": True},
     {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 2},
+    {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 2, "virtual_pp_degree": 2},
 ]
 
 

@@ -63,6 +63,10 @@ def dispatch(
     link: Annotated[str | None, _list_option("Links to emulate, such as 1GbE. Default: none.")] = None,
     dispatch: Annotated[str | None, _list_option("Default: all; speed-ups are against the first.")] = None,
     dtype: Annotated[str | None, _list_option("float32 or bfloat16. Default: float32.")] = None,
+    dispatch_dtype: Annotated[str | None, _list_option("none, bfloat16 or float8. Default: none.")] = None,
+    ranks_per_node: Annotated[str | None, _list_option("The link is between nodes. Default: 1.")] = None,
+    expert_placement: Annotated[str | None, _list_option("contiguous or balanced. Default: contiguous.")] = None,
+    redundant_experts: Annotated[int, typer.Option(help="Copies for a balanced placement.")] = 0,
     experts: Annotated[int | None, typer.Option(help="Default: 24.")] = None,
     expert_width: Annotated[int | None, typer.Option(help="Default: 128.")] = None,
     routing: Annotated[str, typer.Option(help="uniform, skewed, or the folder of a recorded run.")] = "uniform",
@@ -81,6 +85,8 @@ def dispatch(
     _check_files(plot, save)
     sweep = sweep_dispatch(
         **_axes(tokens=tokens, hidden=hidden, top_k=top_k, ranks=ranks, link=link, dispatch=dispatch, dtype=dtype),
+        **_axes(dispatch_dtype=dispatch_dtype, ranks_per_node=ranks_per_node, expert_placement=expert_placement),
+        redundant_experts=redundant_experts,
         experts=experts,
         expert_width=expert_width,
         routing=routing,

@@ -12,7 +12,7 @@ from workbench.catalog.dispatchers import DISPATCHERS
 from workbench.catalog.kernels import KERNEL_OF_TOGGLE, KERNELS
 from workbench.catalog.losses import LOSSES
 from workbench.config.fields import LATENT_PROJECTIONS, PROJECTIONS, AllFields
-from workbench.config.records import store_records
+from workbench.config.records import store_records, store_routing
 from workbench.config.settings import Setting
 from workbench.errors import ConfigError, impossible, refuse, suggest
 from workbench.topology import link as links
@@ -33,7 +33,7 @@ _KNOWN_ELSEWHERE = {
     "eval_dataset": "eval_data", "use_peft": "lora", "use_lora": "lora", "lora_r": "lora_rank", "bf16": "dtype",
     "world_size": "ranks", "model_path": "model", "train_data": "data", "tensor_parallel": "tensor_parallel_degree",
     "tensor_model_parallel_size": "tensor_parallel_degree", "pipeline_model_parallel_size": "pipeline_parallel_degree",
-    "expert_model_parallel_size": "expert_parallel_degree",
+    "expert_model_parallel_size": "expert_parallel_degree", "virtual_pipeline_model_parallel_size": "virtual_pp_degree",
 }  # fmt: skip
 
 
@@ -75,6 +75,10 @@ class Config(AllFields):
         return 4 if self.dtype == "float32" else 2
 
     @property
+    def sharding_stage(self) -> int:
+        return 0 if self.sharding == "none" else int(self.sharding.removeprefix("stage"))
+
+    @property
     def losses(self) -> tuple[str, ...]:
         return (self.loss_type,) if isinstance(self.loss_type, str) else self.loss_type
 
@@ -96,7 +100,7 @@ class Config(AllFields):
             return os.fspath(value)
         if getattr(value, "shape", None) == ():
             value = value.item()
-        if isinstance(value, bool) and not cls.choices(name):
+        if isinstance(value, bool) and (not cls.choices(name) or name == "forced_routing"):
             raise ValueError("takes no true or false")
         if name == "loss_type":
             return _loss_names(value)
@@ -113,6 +117,18 @@ class Config(AllFields):
         if isinstance(value, str | int | float | os.PathLike):
             return value
         return store_records(value)
+
+    @pydantic.field_validator("expert_placement", mode="before")
+    @classmethod
+    def _recording(cls, value: Any) -> Any:
+        return value if isinstance(value, str | os.PathLike) else store_routing(value)
+
+    @pydantic.field_validator("forced_routing")
+    @classmethod
+    def _skew(cls, value: float | str) -> float | str:
+        if isinstance(value, float) and value < 1:
+            raise ValueError("no expert is the busiest with less than the mean load")
+        return "uniform" if value == 1 else value
 
     @pydantic.field_validator("eval_data")
     @classmethod
@@ -138,7 +154,7 @@ class Config(AllFields):
             if value not in known:
                 raise refuse(field, value, f"is unknown. {suggest(value, map(str, known))}")
         of_the_study = [name for name, setting in _SETTINGS.items() if setting.whole_study]
-        for field in ("loss_type", "lora_target_modules", "hosts", *of_the_study):
+        for field in ("loss_type", "lora_target_modules", "hosts", "expert_placement", *of_the_study):
             value = getattr(self, field)
             if value == () or (isinstance(value, str) and not value.strip()):
                 raise refuse(field, value, "is empty; name one, or leave the setting out")

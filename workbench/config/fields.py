@@ -125,6 +125,8 @@ class _Trainer(_Fields):
     share_prompt: bool = _execution(True, "Share the prompt", "Compute a pair's prompt once for both responses.")
     packing: bool = _execution(True, "Packing", "Join a micro-batch into one row, in place of padded rows.")
     recompute: bool = _execution(False, "Recompute", "Keep only each layer's input, and run it again in backward.")
+    recompute_granularity: Literal["full", "full_attn", "core_attn"] = _execution("full", "Recomputed",
+        "The whole layer, its attention with the projections, or only the attention's scores.")
     hidden_dropout: float = _trainer(0.0, "Dropout", "On the policy's attention and MLP outputs.", ge=0, lt=1)
 
 
@@ -134,9 +136,19 @@ class _Dispatch(_Fields):
     capacity_factor: float | None = _dispatch(None, "Capacity factor",
         "Slots for each expert over the even share; overflow is dropped. Default: room for all.",
         gt=0, le=1024, mathematics=True)
+    dispatch_dtype: Literal["bfloat16", "float8"] | None = _dispatch(None, "Dispatch type",
+        "Of what travels to the experts. What comes back stays in dtype. Default: dtype.", mathematics=True)
     overlap: Literal["none", "halves", "paired"] = _dispatch("none", "Overlap",
         "What computes while tokens travel: the other half of the batch, or another whole pass.", common=True)
     dual_batch_overlap: bool = _dispatch(False, "Dual-batch overlap", "Another name for overlap=halves.")
+    forced_routing: Literal["uniform"] | float | None = _dispatch(None, "Forced routing",
+        "Replaces the router's choice: uniform, or the busiest expert's load over the mean, such as 3.",
+        mathematics=True, choices=_among(["uniform"]), open=True)
+    expert_placement: str = _dispatch("contiguous", "Expert placement",
+        "In order; or balanced for a run that recorded its routing, or for the last such run in a folder.",
+        choices=_among(["contiguous"]), open=True)
+    redundant_experts: int = _dispatch(0, "Redundant experts",
+        "Extra copies of the busiest experts in each layer, for a placement to use.", ge=0, le=4096)
     record_routing: bool = _dispatch(False, "Record routing", "Keep every token's experts, for panels and replay.")
 
 
@@ -165,12 +177,15 @@ class _Parallel(_Fields):
         "Ranks that share one set of experts. Default: all ranks of a stage.", ge=1)
     tensor_parallel_degree: int = _parallel(1, "Tensor degree", "Ranks that share each matrix.", ge=1, common=True)
     pipeline_parallel_degree: int = _parallel(1, "Pipeline degree", "Stages that share the layers.", ge=1, common=True)
+    virtual_pp_degree: int = _parallel(1, "Virtual stages",
+        "Chunks of layers on each stage. They divide the bubble, and multiply what is sent between stages.", ge=1)
     sequence_parallel: bool = _parallel(False, "Sequence parallel", "Split the tokens between tensor-parallel blocks.")
     partial_send_recv: bool = _parallel(True, "Partial send",
         "Each tensor rank sends one slice to the next stage. Off under sequence parallelism.")
     tensor_parallel_output: bool = _parallel(True, "Split logits", "Leave logits split by vocabulary, not gathered.")
-    sharding: Literal["none", "stage1"] = _parallel("none", "Sharding",
-        "stage1 splits optimizer state over the ranks that hold the same weights.")
+    sharding: Literal["none", "stage1", "stage2", "stage3"] = _parallel("none", "Sharding",
+        "Over the ranks that hold the same weights: stage1 splits optimizer state, stage2 also gradients, stage3 also "
+        "weights.")
     backend: Literal["mpi", "paddle"] | None = _parallel(None, "Backend",
         "MPI, or paddle.distributed (Gloo or NCCL). Default: mpi on CPU, paddle on GPU.")
     device: Literal["cpu", "gpu"] = _parallel("cpu", "Device",

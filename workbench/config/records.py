@@ -1,10 +1,13 @@
-"""Pairs given in memory, saved as a file so that a Config stays JSON and its run can be repeated."""
+"""Pairs and routing given in memory, saved as a file so that a Config stays JSON and its run can be repeated."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
+import safetensors.numpy
 
 from workbench.errors import InputError, unexpected
 from workbench.files import cache_root, data_dir, write_atomically
@@ -34,6 +37,20 @@ def store_records(records: Any) -> str:
     if os.path.isfile(released := cache_root() / "data" / name):
         return str(released)
     path = data_dir("data") / name
+    if not path.exists():
+        write_atomically(path, content)
+    return str(path)
+
+
+def store_routing(source: Any) -> str:
+    """Saves the routing of a run, or of a study's last run that has any, and returns a path named after it."""
+    runs = [run for run in getattr(source, "runs", [source]) if "routing" in getattr(run, "arrays", ())]
+    if not runs:
+        raise ValueError("holds no recorded routing; train a MoE model with record_routing=True")
+    *_, run = [run for run in runs if run.status == "ok"] or runs
+    rows = np.ascontiguousarray(run.arrays["routing"])
+    content = safetensors.numpy.save({"routing": rows, "experts": np.array([run.architecture["experts"]])})
+    path = data_dir("recordings") / f"routing-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
     if not path.exists():
         write_atomically(path, content)
     return str(path)

@@ -31,6 +31,7 @@ _TEXT_FIELDS = (
     "chat_template",
     "output_dir",
     "resume_from_checkpoint",
+    "expert_placement",
     "hosts",
     "columns",
     "study_name",

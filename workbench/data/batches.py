@@ -41,6 +41,16 @@ class Tokens:
         """[tokens] A number that is unique to a token's pair, part and position, however the step is laid out."""
         return ((self.pair * 3 + self.part) << 32) + self.positions
 
+    def hashes(self, seeds: list[int], *, with_ids: bool = False) -> Array:
+        """[tokens] uint32, of the `seeds` and each token's identity. Its id makes them differ from step to step."""
+        salt = np.random.SeedSequence(seeds).generate_state(2, np.uint64)
+        mixed = (self.identity.astype(np.uint64) ^ salt[0]) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(32)
+        if with_ids:
+            mixed += self.ids.astype(np.uint64)
+        mixed *= salt[1] | np.uint64(1)  # an odd factor loses no bits
+        return (mixed >> np.uint64(32)).astype(np.uint32)
+
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
@@ -65,11 +75,7 @@ class Batch:
         """[tokens] uint32 hashes of the step's seed, the token's identity and the `site` of the dropout in the model."""
         if not self.dropout:
             return np.zeros(len(self.tokens), np.uint32)
-        salt = np.random.SeedSequence([self.dropout_seed, site]).generate_state(2, np.uint64)
-        mixed = (self.tokens.identity.astype(np.uint64) ^ salt[0]) * np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(32)
-        mixed *= salt[1] | np.uint64(1)  # an odd factor loses no bits
-        return (mixed >> np.uint64(32)).astype(np.uint32)
+        return self.tokens.hashes([self.dropout_seed, site])
 
 
 def length(example: Example) -> int:

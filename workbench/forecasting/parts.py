@@ -6,16 +6,17 @@ alike are one `Part`, so the cost of a forecast does not grow with the model's d
 """
 
 import collections
+import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from workbench.arrays import Array
 from workbench.catalog.architecture import Architecture, Projection
-from workbench.catalog.cost import Amount, Cost
+from workbench.catalog.cost import Amount, Cost, Work
 from workbench.catalog.dispatchers import DISPATCHERS
 from workbench.catalog.kernels import KERNELS
 from workbench.catalog.traffic import Traffic
@@ -26,6 +27,7 @@ from workbench.forecasting.routing import Routing
 from workbench.forecasting.transfers import Call, Group
 from workbench.rules import grid_of
 from workbench.topology.grid import Axis
+from workbench.topology.placement import Placement
 
 Split = Literal["outputs", "inputs"] | None
 """Which side of a projection the tensor group splits."""
@@ -41,11 +43,22 @@ _MEAN_SQUARE_BYTES = 2 * 4  # for each token: of its queries and of its keys
 
 
 class BucketKey(NamedTuple):
-    """What `training.parameters` sorts weights by, besides their layer."""
+    """What `training.flat` sorts weights by, besides their layer."""
 
     reduce_over: Axis
     distinct: bool  # the ranks of a tensor group have different gradients
     matrices: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Recomputed:
+    """What backward runs again of a part."""
+
+    dense: Mapping[Work, Amount] = dataclasses.field(default_factory=dict)
+    experts: Mapping[Work, Amount] = dataclasses.field(default_factory=dict)
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    made_bytes: Amount = 0.0  # of activations, which it then makes
+    freed_bytes: Amount = 0.0  # those, less its inputs
 
 
 @dataclasses.dataclass
@@ -60,7 +73,9 @@ class Part:
     forward: list[Call] = dataclasses.field(default_factory=list)
     backward: list[Call] = dataclasses.field(default_factory=list)
     trained: dict[BucketKey, Amount] = dataclasses.field(default_factory=lambda: collections.defaultdict(int))
-    frozen_parameters: Amount = 0
+    frozen: dict[BucketKey, Amount] = dataclasses.field(default_factory=lambda: collections.defaultdict(int))
+    recomputed: Recomputed = Recomputed()
+    copy_pairs: Array | None = None  # [members, members] of the expert group: pairs of slots with the same expert
     padding_rows: Amount = 0  # that its dispatcher sends
 
     @property
@@ -72,7 +87,10 @@ class Part:
 class Walk:
     """The `parts` of one step. `step` is its number, for a routing that was recorded step by step."""
 
-    def __init__(self, c: Config, model: Architecture, pairs: Pairs, routing: Routing, step: int = 1) -> None:
+    def __init__(
+        self, c: Config, model: Architecture, pairs: Pairs, routing: Routing, step: int = 1,
+        placement: Array | None = None,
+    ) -> None:  # fmt: skip
         self.c = c
         self.model = model
         self.pairs = pairs
@@ -83,6 +101,7 @@ class Walk:
         self.batch_count = self.batches.tokens.shape[1]
         self._routing = routing
         self._step = step
+        self._placement = placement  # [MoE layers, slots]
         self._is_split = self.grid.tensor > 1
 
         # Rows of the activations, by rank.
@@ -144,12 +163,34 @@ class Walk:
         self, parameters: Amount, holding: Holding, *, matrix: bool = True, adapter: bool = False,
         reduce_over: Axis = "data",
     ) -> None:  # fmt: skip
-        if self.c.lora and not adapter:
-            self._part.frozen_parameters += parameters
-            return
+        held = self._part.frozen if self.c.lora and not adapter else self._part.trained
         if self._is_split and holding == "summed":
             reduce_over = "stage"
-        self._part.trained[BucketKey(reduce_over, self._is_split and holding != "same", matrix)] += parameters
+        held[BucketKey(reduce_over, self._is_split and holding != "same", matrix)] += parameters
+
+    @contextlib.contextmanager
+    def _recomputable(self, granularity: str, input_elements: Amount) -> Iterator[None]:
+        """What is added inside it is run again in backward, if that is the Config's `recompute_granularity`."""
+        if not (self.c.recompute and self.c.recompute_granularity == granularity):
+            yield
+            return
+        part = self._part
+
+        def dense_work() -> dict[Work, Amount]:
+            return {kind: part.dense.forward[kind] + part.adapters.forward[kind] for kind in get_args(Work)}
+
+        work_before = dense_work()
+        calls_before = len(part.forward)
+        kept_before = part.kept_bytes
+        yield
+        made = part.kept_bytes - kept_before
+        part.recomputed = Recomputed(
+            dense={kind: amount - work_before[kind] for kind, amount in dense_work().items()},
+            experts=part.experts.forward if granularity == "full" else {},
+            calls=part.forward[calls_before:],
+            made_bytes=made,
+            freed_bytes=made - input_elements * part.dense.element_bytes,
+        )
 
     def _cross(self, forward: str | None, backward: str | None, size: Amount = None) -> None:
         """A collective over the tensor group in each direction. `size` is by default one slice of the activations."""
@@ -184,7 +225,7 @@ class Walk:
         alike: dict[tuple[str | int, int | None], list[int]] = collections.defaultdict(list)
         for layer in range(self.model.layers):
             if layer in moe_layers:
-                mlp: str | int = layer if self._routing.differs_by_layer else "moe"
+                mlp: str | int = layer if self._routing.differs_by_layer or self._placement is not None else "moe"
             else:
                 mlp = "shortened" if self._is_shortened(layer) else "dense"
             alike[mlp, self.model.window_of(layer)].append(layer)
@@ -202,22 +243,25 @@ class Walk:
         self._leave_split_block()
 
     def _layer(self, layers: list[int]) -> None:
-        model = self.model
-        stage_ends = np.arange(1, self.grid.pipeline + 1) * model.layers // self.grid.pipeline
-        in_each_stage = np.diff(np.searchsorted(layers, stage_ends), prepend=0)
-        self._begin(in_each_stage[self.stage], layers)
+        stages = [self.grid.stage_of(layer, self.model.layers) for layer in layers]
+        self._begin(np.bincount(stages, minlength=self.grid.pipeline)[self.stage], layers)
+        with self._recomputable("full", self.residual_tokens * self.model.hidden):
+            self._blocks(layers[0])
 
+    def _blocks(self, layer: int) -> None:
+        model = self.model
         self._norm(self.residual_tokens)
-        self._enter_split_block()
-        self._attention(model.window_of(layers[0]))
-        self._leave_split_block()
+        with self._recomputable("full_attn", self.residual_tokens * model.hidden):
+            self._enter_split_block()
+            self._attention(model.window_of(layer))
+            self._leave_split_block()
         self._run("dropout_add", elements=self.residual_tokens * model.hidden)
 
-        shortened = self._is_shortened(layers[0])
+        shortened = self._is_shortened(layer)
         residual_tokens = self.targets if shortened else self.residual_tokens
         self._norm(residual_tokens)
-        if layers[0] in model.moe_layers:
-            self._moe(layers[0])
+        if layer in model.moe_layers:
+            self._moe(layer)
         else:
             self._enter_split_block()
             self._mlp(self.targets if shortened else self.tokens, model.mlp_width, is_split=True)
@@ -284,13 +328,14 @@ class Walk:
         qkv_elements = rows * ((heads + kv_heads) * model.head_width + kv_heads * model.value_width)
         if model.qkv_limit:
             self._rearrange(qkv_elements)
-        self._run(
-            "attention",
-            qkv_elements=qkv_elements,
-            head_width=(model.head_width + model.value_width) / 2,
-            visible_scores=self.over_batches(self.pairs.batches(self.c, window).visible_scores) * heads,
-            all_scores=self.over_batches(self.batches.all_scores) * heads,
-        )
+        with self._recomputable("core_attn", qkv_elements):
+            self._run(
+                "attention",
+                qkv_elements=qkv_elements,
+                head_width=(model.head_width + model.value_width) / 2,
+                visible_scores=self.over_batches(self.pairs.batches(self.c, window).visible_scores) * heads,
+                all_scores=self.over_batches(self.batches.all_scores) * heads,
+            )
         self._project(rows, {"o_proj": model.attention_projections["o_proj"]}, "inputs")
 
     def _rearrange(self, elements: Amount) -> None:
@@ -342,21 +387,35 @@ class Walk:
 
     def _dispatch(self, layer: int) -> Traffic:
         c = self.c
-        load = self._routing.load(c, self._step, layer, self.batches.real)
+        load = self._routing.load(c, self._step, layer, self.batches.real, self._place(layer))
         traffic = Traffic(
             self.model, load, self.batches.tokens // self.grid.tensor, self.batches.real,
-            number_bytes=self.number_bytes, capacity_factor=c.capacity_factor,
+            number_bytes=self.number_bytes, capacity_factor=c.capacity_factor, redundant=c.redundant_experts,
+            dispatch_dtype=c.dispatch_dtype,
         )  # fmt: skip
         declare = DISPATCHERS[c.dispatch].traffic
         assert declare, "a Scenario refuses the dispatchers that declare no traffic"
         declare(traffic)
         self._part.dense.call(_OPERATORS_OF_ROUTING)
         if self.grid.expert > 1:
-            forward, backward = transfers.dispatch_calls(traffic, self.group("expert"), self.grid.pipeline)
+            forward, backward = transfers.dispatch_calls(traffic, self.group, self.grid.pipeline)
             self._part.forward += forward
             self._part.backward += backward
             self._part.dense.call(len(forward))
+        if c.dispatch_dtype:  # once where tokens enter the block, and once for each row that is sent
+            rows = self.own_tokens + np.tile(traffic.copies.sum(axis=1), self.grid.pipeline)
+            for kernel in ("quantise", "dequantise"):
+                self._run(kernel, elements=rows * self.model.hidden)
         return traffic
+
+    def _place(self, layer: int) -> Placement | None:
+        if self._placement is None:
+            return None
+        placement = Placement(self._placement[self.model.moe_layers.index(layer)], self.grid.expert)
+        if self.c.redundant_experts:
+            self._part.copy_pairs = np.zeros((placement.ranks, placement.ranks), np.int64)
+            np.add.at(self._part.copy_pairs, tuple(placement.alike().T // placement.held), 1)
+        return placement
 
     def _experts(self, traffic: Traffic) -> None:
         hidden = self.model.hidden
@@ -410,7 +469,8 @@ class Walk:
     def _pipe(self, towards: Literal[1, -1]) -> None:
         """The border with the next stage, or the previous: activations cross it one way, and gradients the other."""
         neighbour_stage = self.stage + towards
-        self._begin((neighbour_stage >= 0) & (neighbour_stage < self.grid.pipeline))
+        goes_round = (neighbour_stage < 0) | (neighbour_stage == self.grid.pipeline)
+        self._begin(np.where(goes_round, self.grid.virtual - 1, self.grid.virtual))
         part = self._part
         sending, receiving = (part.forward, part.backward) if towards == 1 else (part.backward, part.forward)
         partial = self._is_split and self.c.partial_send_recv

@@ -31,7 +31,7 @@ def summary_of(scenario: Scenario, resolved: Resolved, steps: list[Step]) -> dic
     return {
         "hardware": scenario.hardware.name,
         "lengths": scenario.pairs(resolved).source,
-        "routing": scenario.routing(model).name if model.experts else None,
+        "routing": scenario.routing(model, resolved.config.forced_routing).name if model.experts else None,
         "arguments": scenario.arguments(),
         "profile": scenario.hardware.model_dump(mode="json"),
         "parameters": model.parameters,

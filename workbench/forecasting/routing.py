@@ -3,7 +3,6 @@
 `real` is always [ranks of a stage, batches]: the tokens that each rank routes, without padding.
 """
 
-import functools
 import math
 import statistics
 from typing import Any
@@ -16,6 +15,10 @@ from workbench.catalog.traffic import Load
 from workbench.config import Config
 from workbench.errors import refuse
 from workbench.results.run import RunRecord
+from workbench.rules import grid_of
+from workbench.topology.grid import Grid
+from workbench.topology.placement import Placement
+from workbench.topology.routing import popularity, sampled_choices
 
 RoutingLike = str | float | RunRecord
 SKEWED = 3.0
@@ -53,24 +56,8 @@ def _reach_within_groups(model: Architecture, peers: int, held: Array) -> Array:
     return found
 
 
-@functools.lru_cache(maxsize=64)
-def _popularity(experts: int, top_k: int, skew: float) -> Array:
-    """The chance that a token picks each expert: a power law in which the busiest has `skew` times the mean."""
-    places = np.arange(1.0, experts + 1)
-    low, high = 0.0, 16.0  # bounds of the exponent: from uniform, to the first expert taking all but 2⁻¹⁶
-    for _ in range(40):  # bisection. The first expert's weight is 1, so the mean weight must be 1 / skew
-        middle = (low + high) / 2
-        if np.mean(places**-middle) * skew > 1:
-            low = middle
-        else:
-            high = middle
-    # Shuffled, or the first rank would hold all the popular experts; with a fixed seed, so that forecasts repeat.
-    weights = np.random.default_rng(0).permutation(places**-low)
-    return weights * top_k / weights.sum()
-
-
-def _expected_load(real: Array, popularity: Array, reached: Array) -> Load:
-    """`popularity` is by expert. `reached` is by peer: the chance that a token has any copy there."""
+def _expected_load(real: Array, popularity: Array, reached: Array, nodes_reached: Array) -> Load:
+    """`popularity` is by slot. `reached` is by peer, and `nodes_reached` by node: the chance of any copy there."""
     peers = len(reached)
     tokens = real.sum(axis=1, keepdims=True)
     # `busiest` is wanted for the group's largest load. Any expert about as popular as the first could have it, for the
@@ -84,13 +71,26 @@ def _expected_load(real: Array, popularity: Array, reached: Array) -> Load:
         copies=tokens * popularity.reshape(peers, -1).sum(axis=1),
         distinct_tokens=tokens * reached,
         busiest=np.minimum(busiest, real),
+        node_tokens=tokens * nodes_reached,
     )
 
 
-def _copies_by_peer(chosen: Array, experts: int, peers: int) -> Array:
-    """From [tokens, top_k] experts to [tokens, peers]: how many of a token's experts each peer holds."""
-    peer = chosen // (experts // peers)
-    return (peer[:, :, None] == np.arange(peers)).sum(axis=1)
+def _copies_by_part(slots: Array, count: int, parts: int) -> Array:
+    """From [tokens, top_k] among `count` slots to [tokens, parts]: how many of a token's each rank or node holds."""
+    cells = np.arange(len(slots))[:, None] * parts + slots // (count // parts)
+    return np.bincount(cells.ravel(), minlength=len(slots) * parts).reshape(-1, parts)
+
+
+def _frequencies(chosen: Array, placement: Placement, grid: Grid) -> tuple[Array, ...]:
+    """The arguments of `_expected_load`, for tokens that are routed like `chosen` [tokens, top_k]."""
+    slots = placement.slots_of(chosen)
+    count = len(placement.slots)
+    reached = ((_copies_by_part(slots, count, parts) > 0).mean(axis=0) for parts in (grid.expert, _nodes(grid)))
+    return np.bincount(slots.ravel(), minlength=count) / len(slots), *reached
+
+
+def _nodes(grid: Grid) -> int:
+    return grid.expert // grid.local
 
 
 class Skewed:
@@ -103,17 +103,19 @@ class Skewed:
         self.skew = min(skew, model.experts / model.top_k) if model.experts else 1.0  # at most every token
         self.name = "uniform" if self.skew == 1 else f"skewed, the busiest expert at {self.skew:g}× the mean"
 
-    def load(self, c: Config, step: int, layer: int, real: Array) -> Load:
+    def load(self, c: Config, step: int, layer: int, real: Array, placement: Placement | None = None) -> Load:
         experts = self.model.experts
         top_k = self.model.top_k
-        popularity = _popularity(experts, top_k, self.skew)
-        # `reach` assumes equally popular experts. Each peer is taken as the fractional number of such experts that
-        # would draw as many copies as its own do.
-        copies_a_token = popularity.reshape(c.expert_parallel_degree or 1, -1).sum(axis=1)  # [peers]
-        equivalent_experts = copies_a_token * experts / top_k
-        return _expected_load(
-            real, popularity, _reach_within_groups(self.model, len(copies_a_token), equivalent_experts)
-        )
+        grid = grid_of(c)
+        if placement:
+            return _expected_load(real, *_frequencies(sampled_choices(experts, top_k, self.skew), placement, grid))
+        chances = popularity(experts, top_k, self.skew)
+
+        def reached(parts: int) -> Array:
+            """`reach` assumes equally popular experts, so a part counts as so many of those as would draw its copies."""
+            return _reach_within_groups(self.model, parts, chances.reshape(parts, -1).sum(axis=1) * experts / top_k)
+
+        return _expected_load(real, chances, reached(grid.expert), reached(_nodes(grid)))
 
 
 class Recorded:
@@ -130,7 +132,7 @@ class Recorded:
         rows = run.arrays["routing"]
         self._steps, self._ranks, self._layers = rows[:, :3].T
         self._chosen = rows[:, 3:]  # [tokens, top_k]
-        self._frequencies = functools.cache(self._count_frequencies)
+        self._frequencies: dict[tuple[Any, ...], tuple[Array, ...]] = {}
 
         experts = run.architecture["experts"]
         top_k = run.architecture["top_k"]
@@ -141,8 +143,9 @@ class Recorded:
             problem = f"is top-{top_k} of {experts} experts, not top-{model.top_k} of {model.experts}"
             raise refuse("routing", run, f"{problem}; to carry over its skew alone, give routing={skew:.1f}")
 
-    def load(self, c: Config, step: int, layer: int, real: Array) -> Load:
-        peers = c.expert_parallel_degree or 1
+    def load(self, c: Config, step: int, layer: int, real: Array, placement: Placement | None = None) -> Load:
+        grid = grid_of(c)
+        placement = placement or Placement(np.arange(self.model.experts), grid.expert)
         recorded_layers = self.run.architecture["moe_layers"]  # a deeper model takes them in turn
         layer = recorded_layers[self.model.moe_layers.index(layer) % len(recorded_layers)]
         if all(getattr(c, name) == self.run.config[name] for name in _DECIDE_BATCHES):
@@ -150,23 +153,24 @@ class Recorded:
             rank_in_stage = self._ranks[rows] % len(real)
             recorded_tokens = np.bincount(rank_in_stage, minlength=len(real))
             if np.array_equal(recorded_tokens, real.sum(axis=1)):
-                return self._replay(self._chosen[rows], real, peers)
-        return _expected_load(real, *self._frequencies(layer, peers))
+                return _replay(self._chosen[rows], real, placement, grid)
+        if (key := (layer, grid.expert, grid.local, placement.slots.tobytes())) not in self._frequencies:
+            self._frequencies[key] = _frequencies(self._chosen[self._layers == layer], placement, grid)
+        return _expected_load(real, *self._frequencies[key])
 
-    def _count_frequencies(self, layer: int, peers: int) -> tuple[Array, Array]:
-        """The `popularity` and `reached` of `_expected_load`."""
-        chosen = self._chosen[self._layers == layer]
-        popularity = np.bincount(chosen.ravel(), minlength=self.model.experts) / len(chosen)
-        return popularity, (_copies_by_peer(chosen, self.model.experts, peers) > 0).mean(axis=0)
 
-    def _replay(self, chosen: Array, real: Array, peers: int) -> Load:
-        by_rank = np.split(_copies_by_peer(chosen, self.model.experts, peers), np.cumsum(real.sum(axis=1))[:-1])
-        by_batch = np.split(chosen, np.cumsum(real)[:-1])
-        return Load(
-            copies=np.stack([copies.sum(axis=0) for copies in by_rank]),
-            distinct_tokens=np.stack([(copies > 0).sum(axis=0) for copies in by_rank]),
-            busiest=np.reshape([np.bincount(batch.ravel(), minlength=1).max() for batch in by_batch], real.shape),
-        )
+def _replay(chosen: Array, real: Array, placement: Placement, grid: Grid) -> Load:
+    count = len(placement.slots)
+    members = np.arange(len(real)).repeat(real.shape[1]) % grid.expert  # of each batch, in its expert group
+    batches = list(map(placement.slots_of, np.split(chosen, np.cumsum(real)[:-1]), members))
+    by_rank = np.split(np.concatenate(batches), np.cumsum(real.sum(axis=1))[:-1])
+    by_peer = [_copies_by_part(slots, count, grid.expert) for slots in by_rank]
+    return Load(
+        copies=np.stack([copies.sum(axis=0) for copies in by_peer]),
+        distinct_tokens=np.stack([(copies > 0).sum(axis=0) for copies in by_peer]),
+        busiest=np.reshape([np.bincount(batch.ravel(), minlength=1).max() for batch in batches], real.shape),
+        node_tokens=np.stack([(_copies_by_part(slots, count, _nodes(grid)) > 0).sum(axis=0) for slots in by_rank]),
+    )
 
 
 Routing = Skewed | Recorded

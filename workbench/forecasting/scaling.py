@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from workbench.catalog.dispatchers import forecastable
+from workbench.catalog.dispatchers import DISPATCHERS, forecastable
 from workbench.config import Config
 from workbench.errors import ImpossibleError, refuse
 from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.search import divisors
 from workbench.forecasting.shapes import architecture_of
+from workbench.rules import has_two_hops
 
 
 def _resized(base: Config, ranks: int) -> Config:
@@ -25,10 +26,12 @@ def _resized(base: Config, ranks: int) -> Config:
 
 
 def _figures(scenario: Scenario, base: Config, ranks: int, **changes: Any) -> Iterator[dict[str, Any]]:
-    """One row, or none if the configuration is impossible."""
+    """One row, or none if the configuration is impossible, or its dispatcher only repeats another there."""
     try:
         steps = list(scenario.steps(scenario.resolve(_resized(base, ranks).replace(**changes))))
     except ImpossibleError:
+        return
+    if DISPATCHERS[steps[0].c.dispatch].needs_nodes and not has_two_hops(steps[0].c):
         return
     seconds = sum(step.seconds for step in steps)
     yield {

@@ -1,6 +1,7 @@
 """What a forecast takes beside the Config: hardware, lengths and routing."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,12 +20,14 @@ from workbench.errors import impossible, refuse
 from workbench.forecasting.batches import Pairs
 from workbench.forecasting.hardware import Hardware, HardwareLike, load_hardware
 from workbench.forecasting.parts import Walk
-from workbench.forecasting.routing import Routing, RoutingLike, routing_for
+from workbench.forecasting.routing import Recorded, Routing, RoutingLike, Skewed, routing_for
 from workbench.forecasting.shapes import architecture_of, describe, passed_over
 from workbench.forecasting.step import Step
 from workbench.results.phrases import UNCHECKED
+from workbench.results.recordings import placement_for, read_recording
 from workbench.results.run import RunRecord
 from workbench.rules import Resolved
+from workbench.topology.routing import skew_of
 
 MOST_RANKS = 2**14
 MOST_PAIRS = 2**20
@@ -91,6 +94,7 @@ class Scenario:
         self._routing_as_given = routing
         self._routings: dict[str, Routing] = {}  # by model
         self._pairs: dict[str, StepsOfPairs] = {}  # by the settings that decide them
+        self._read_recording = functools.cache(read_recording)
 
     def resolve(self, given: Config) -> Resolved:
         """The engine's own rules, on the profile's device and nodes."""
@@ -139,7 +143,15 @@ class Scenario:
         routing = "recorded" if isinstance(self._routing_as_given, RunRecord) else self._routing_as_given
         return {"hardware": self._hardware_as_given, "lengths": self.lengths, "routing": routing}
 
-    def routing(self, model: Architecture) -> Routing:
+    def routing(self, model: Architecture, forced: float | str | None = None) -> Routing:
+        """`forced` is the Config's `forced_routing`, which gives way only to a recording of that."""
+        given = self._routing_as_given
+        if forced and isinstance(given, RunRecord) and given.config.get("forced_routing") == forced:
+            return self.routing(model)
+        if forced:
+            if given != "uniform" and not isinstance(given, RunRecord):  # a run may only be the forecast's base
+                raise refuse("routing", given, f"would be ignored, because forced_routing is {forced}. Leave it out")
+            return Skewed(skew_of(forced), dataclasses.replace(model, expert_groups=1, top_groups=1))
         if (key := repr(model)) not in self._routings:
             self._routings[key] = routing_for(self._routing_as_given, model)
         return self._routings[key]
@@ -167,8 +179,12 @@ class Scenario:
         """`changes` are made to the effective values, unchecked: the search makes thousands."""
         c = resolved.config.model_copy(update=changes)
         model = resolved.architecture
+        routing = self.routing(model, c.forced_routing)
+        placement = None
+        if c.expert_placement != "contiguous":
+            placement = placement_for(c, model, self._read_recording(c.expert_placement))
         for number, pairs in enumerate(self.pairs(resolved).steps, 1):
-            yield Step(Walk(c, model, pairs, self.routing(model), number), self.hardware)
+            yield Step(Walk(c, model, pairs, routing, number, placement), self.hardware)
 
     def cautions(self, resolved: Resolved) -> Iterator[str]:
         """What limits a forecast of this configuration, or looks like a mistake in it."""
@@ -188,6 +204,12 @@ class Scenario:
                 f"The model's {' and '.join(keys)} cannot be run, and is not modelled: this is a plain "
                 f"{resolved.architecture.family} of its shape, with weights in {c.dtype}."
             )
+        yield from rules.hop_notices(c)
+        is_recorded = isinstance(self.routing(resolved.architecture, c.forced_routing), Recorded)
+        if c.forced_routing and isinstance(self._routing_as_given, RunRecord) and not is_recorded:
+            yield "forced_routing takes the place of the recorded routing."
+        if c.expert_placement != "contiguous" and not (is_recorded or c.forced_routing):
+            yield "The placement is forecast on another routing than it was made for, since routing is no recorded run."
         if c.pairs_per_step < data_ranks:
             yield f"pairs_per_step is {c.pairs_per_step}, so some of the {data_ranks} data ranks have no pair."
         if any(isinstance(getattr(c, toggle), str) for toggle in KERNEL_OF_TOGGLE):

@@ -16,13 +16,17 @@ from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.shapes import architecture_of
 from workbench.results.phrases import amount
 from workbench.results.run import RunRecord
-from workbench.rules import Resolved, refuse_unread
+from workbench.rules import Resolved, has_two_hops, refuse_unread
 
 GRID = ("tensor_parallel_degree", "pipeline_parallel_degree", "expert_parallel_degree")
 REFINED = 8
 """The fastest grids of the first round, on which every option is then tried."""
 FIRST_DISPATCHER = "alltoallv_dedup"
-"""Grids are first compared under it, since it sends few bytes at any top-k and any number of ranks."""
+"""Grids are first compared under it, since it sends few bytes at any top-k and any number of ranks.
+
+Those whose experts span nodes are compared under its twin with two hops.
+"""
+MOST_VIRTUAL_STAGES = 4
 MICRO_BATCHES_A_STAGE = 8
 """A pipeline starts with so many for each stage after the first, which keeps its bubble under an eighth."""
 _MICRO_BATCH_COUNTS = [2**n for n in range(13)]  # 1 to 4,096
@@ -82,7 +86,7 @@ class _Search:
         for values in itertools.product(*free.values()):
             grid = dict(zip(free, values, strict=True))
             try:
-                resolved = self.scenario.resolve(self.base.replace(**grid))
+                resolved = self.scenario.resolve(self.base.replace(**grid, **self._fewest_micro_batches(grid)))
                 # A grid that would ignore something that the user asks for is no candidate.
                 refuse_unread([dataclasses.replace(resolved, given=_without_inapplicable(resolved))])
             except ConfigError as error:
@@ -94,6 +98,12 @@ class _Search:
             raise refusal
         refuse_unread(list(self.resolved.values()))  # a setting that applies to no grid at all is a mistake
 
+    def _fewest_micro_batches(self, grid: Settings) -> Settings:
+        """If those are open, and virtual stages that the user has set need more than one."""
+        if self.base.virtual_pp_degree == 1 or "micro_batches" in self.base.model_fields_set:
+            return {}
+        return {"micro_batches": grid.get("pipeline_parallel_degree", self.base.pipeline_parallel_degree)}
+
     def _resolved(self, settings: Settings) -> Resolved:
         return self.resolved[tuple(settings[name] for name in GRID if name in settings)]
 
@@ -101,20 +111,26 @@ class _Search:
         """The first value of each is where the search starts."""
         shape = self._resolved(grid).grid
         pairs_a_rank = math.ceil(self.base.pairs_per_step / shape.data)
+        wave = shape.pipeline if shape.virtual > 1 else 1
         options: dict[str, Sequence[Any]] = {
-            "micro_batches": sorted({min(n, pairs_a_rank) for n in _MICRO_BATCH_COUNTS}),
+            "micro_batches": sorted({math.ceil(min(n, pairs_a_rank) / wave) * wave for n in _MICRO_BATCH_COUNTS}),
             "recompute": [False, True],
+            "recompute_granularity": ["full", "full_attn"],
         }
         experts_have_replicas = self.model.experts and shape.expert < shape.data * shape.tensor
         if shape.data > 1 or experts_have_replicas:
-            options["sharding"] = ["stage1", "none"]
+            options["sharding"] = ["stage1", "none", "stage2", "stage3"]
+        if shape.pipeline > 1:
+            options["virtual_pp_degree"] = divisors(self.model.layers // shape.pipeline, most=MOST_VIRTUAL_STAGES)
         if shape.tensor > 1:
             options["sequence_parallel"] = [True, False]
         if shape.expert > 1:
             if not self.base.model_fields_set.intersection(OVERLAP_NAMES):
                 options["overlap"] = ["none", "paired", "halves"]
             if self.base.capacity_factor is None:
-                options["dispatch"] = list(dict.fromkeys([FIRST_DISPATCHER, *forecastable()]))
+                with_nodes = has_two_hops(self._resolved(grid).config)
+                first = "two_hop" if with_nodes else FIRST_DISPATCHER
+                options["dispatch"] = list(dict.fromkeys([first, *forecastable(with_nodes=with_nodes)]))
         return self._free(options)
 
     def trial(self, settings: Settings) -> _Trial:
@@ -130,15 +146,21 @@ class _Search:
         return self.trials[key]
 
     def first_guess(self, grid: Settings) -> Settings:
-        """The fewest micro-batches that fit and keep a pipeline busy; or the most, with recomputation, if none fit."""
+        """The fewest micro-batches that fit and keep a pipeline busy; or else the most, with what saves memory."""
         options = self.options(grid)
         start = grid | {name: values[0] for name, values in options.items()}
         *fewer, most = [start | {"micro_batches": n} for n in options.get("micro_batches", [])] or [start]
         if self.trial(most).excess:
-            return most | {"recompute": True} if "recompute" in options else most
+            thrifty: list[Settings] = [{}, {"recompute": True}, {"recompute": True, "sharding": "stage3"}]
+            guesses = [most | {name: value for name, value in own.items() if name in options} for own in thrifty]
+            return next((guess for guess in guesses if not self.trial(guess).excess), guesses[-1])
         least = MICRO_BATCHES_A_STAGE * (self._resolved(grid).grid.pipeline - 1)
         fitting = (guess for guess in fewer if guess["micro_batches"] >= least and not self.trial(guess).excess)
         return next(fitting, most)
+
+    def _is_valid(self, settings: Settings) -> bool:
+        c = self._resolved(settings).config.model_copy(update=settings)
+        return c.virtual_pp_degree == 1 or c.micro_batches % c.pipeline_parallel_degree == 0
 
     def improve(self, best: Settings) -> Settings:
         """Takes the best change of one option, until none is better."""
@@ -149,13 +171,17 @@ class _Search:
             # were, and the two changes may pay together where neither does alone.
             if {"overlap", "micro_batches"} <= options.keys():
                 moves.append(best | {"overlap": "halves", "micro_batches": max(best["micro_batches"] // 2, 1)})
-            if (better := min([best, *moves], key=self.trial)) is best:
+            if {"recompute", "recompute_granularity"} <= options.keys():
+                moves.append(best | {"recompute": True, "recompute_granularity": "full_attn"})
+            if (better := min([best, *filter(self._is_valid, moves)], key=self.trial)) is best:
                 return best
             best = better
 
     def config(self, settings: Settings) -> Config:
         """The base with these settings, naming only those that are away from their defaults."""
         chosen = {name: value for name, value in settings.items() if value != Config.model_fields[name].default}
+        if not chosen.get("recompute", self.base.recompute):
+            chosen.pop("recompute_granularity", None)
         device = "gpu" if self.scenario.hardware.device == "gpu" else None  # None unsets it, leaving the default
         given = self.base.replace(**chosen, device=device)
         return _without_inapplicable(self.scenario.resolve(given))
@@ -191,7 +217,9 @@ def search(base: Config, scenario: Scenario) -> Choice:
 
 
 def _in_words(settings: Settings) -> str:
-    return ", ".join(f"{name.removesuffix('_parallel_degree')}={value}" for name, value in settings.items())
+    usual = {"recompute_granularity": "full", "virtual_pp_degree": 1}
+    told = {name: value for name, value in settings.items() if usual.get(name) != value}
+    return ", ".join(f"{name.removesuffix('_parallel_degree')}={value}" for name, value in told.items())
 
 
 def _step_seconds(run: RunRecord) -> float:

@@ -6,7 +6,7 @@ A step is the slowest stage's passes, plus the time that fills the pipeline, plu
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,11 @@ from workbench.catalog.losses import LOSSES
 from workbench.config import kernel_choice
 from workbench.data.schedule import halves
 from workbench.forecasting.hardware import Hardware
-from workbench.forecasting.parts import BucketKey, Part, Walk
-from workbench.forecasting.transfers import Call, Duration, Sides, all_reduce_bytes, bucket_calls
-from workbench.results.run import PURPOSES
+from workbench.forecasting.memory import activation_bytes, state_bytes
+from workbench.forecasting.parts import Part, Walk
+from workbench.forecasting.state import buckets_of
+from workbench.forecasting.transfers import Call, Duration, Sides, all_reduce_bytes
+from workbench.results.run import MEMORY_KINDS, PURPOSES
 from workbench.rules import needs_reference
 
 _OTHER_PASS = "other"
@@ -59,12 +61,6 @@ class _Done(NamedTuple):
     work: Mapping[Work, Amount]
 
 
-class _Bucket(NamedTuple):
-    key: BucketKey
-    parameters: Array
-    part: Part | None  # the layers that each have such a bucket, or None for one that is reduced at the end
-
-
 def _share_of(part: Amount, whole: Amount) -> Amount:
     return part / np.maximum(whole, 1e-30)
 
@@ -89,19 +85,21 @@ class Step:
         tokens = walk.batches.tokens.reshape(-1, c.micro_batches, halves(c)).sum(axis=2)
         self._effective_micro_batches = np.tile(tokens.sum(axis=1) / tokens.max(axis=1), walk.grid.pipeline)
 
+        self._buckets = list(buckets_of(walk))
+        self._has_own_reference = self._runs_reference and not c.lora
         for part in walk.parts:
             self._add_passes(part)
-        buckets = list(self._buckets())
-        self._trained, self._updated = self._add_update(buckets)
-        self._add_reductions(buckets)
+        self._add_update()
+        self._add_reductions()
+        self._add_gatherings()
         self._add_metrics()
 
-        # With 1F1B, the slowest stage is busy throughout, and each other stage adds one micro-batch's time.
+        # With 1F1B, the slowest stage is busy throughout, and each other stage adds one micro-batch's time in one chunk.
         training = self._elapsed["forward"] + self._elapsed["backward"]
         stage_seconds = self._slowest_of_each_stage(self._elapsed["reference"] + training)
         if c.overlap == "paired" and not self._is_coupled:  # the reference goes through the pipeline with each forward
             training = training + self._elapsed["reference"]
-        micro_batch_seconds = self._slowest_of_each_stage(training / self._effective_micro_batches)
+        micro_batch_seconds = self._slowest_of_each_stage(training / self._effective_micro_batches / walk.grid.virtual)
         self.bubble_seconds = float(micro_batch_seconds.sum() - micro_batch_seconds[stage_seconds.argmax()])
         busy = stage_seconds.max() + self.bubble_seconds + self._elapsed["optimizer"].max()
         self.seconds = float(busy * (1 + hardware.jitter) if c.ranks > 1 else busy)
@@ -141,7 +139,9 @@ class Step:
             self._add_pass(_OTHER_PASS, part, policy, part.experts.forward, forward)
         self._add_pass("forward", part, policy, part.experts.forward, forward + balance)
         if self.c.recompute and part.layers:
-            self._add_pass("recompute", part, policy, part.experts.forward, forward + balance)
+            again = part.recomputed
+            calls = self._timed(again.calls) + (balance if self.c.recompute_granularity == "full" else [])
+            self._add_pass("recompute", part, [again.dense], again.experts, calls)
         backward = self._timed(part.backward)
         self._add_pass("backward", part, [part.dense.backward, part.adapters.backward], part.experts.backward, backward)
         if self._runs_reference:
@@ -170,9 +170,22 @@ class Step:
         hidden = self._hidden(name, part, hideable, dense_seconds, expert_seconds)
         exposed = self._book(timed, name, part, _share_of(hidden, hideable))
         compute = part.count * (dense_seconds + expert_seconds)
+        if self.c.sharding_stage == 3 and name != "recompute":  # which uses what is gathered for backward
+            gathering_exposed, gathering_hidden = self._gather(name, part, dense_seconds + expert_seconds - hidden)
+            exposed = exposed + gathering_exposed
+            hidden = hidden + gathering_hidden
         self._elapsed[phase] += compute + exposed
         if phase == "backward" and part.layers:
             self._free_backward += compute - part.count * hidden
+
+    def _gather(self, name: str, part: Part, free_seconds: Array) -> tuple[Amount, Amount]:
+        """Each layer's weights but a chunk's first travel behind the layer before. Returns as `_book`, and as `_hidden`."""
+        buckets = (bucket for bucket in self._buckets if bucket.part is part)
+        timed = self._timed(bucket.gathering(self.c, self.walk.batch_count) for bucket in buckets)
+        hideable = sum(duration.hideable for _, duration in timed)
+        chunks = self.walk.grid.pipeline * self.walk.grid.virtual
+        hidden = np.minimum(hideable, np.maximum(free_seconds, 0)) * (1 - chunks / self.walk.model.layers)
+        return self._book(timed, name, part, _share_of(hidden, hideable)), hidden
 
     def _hidden(self, name: str, part: Part, hideable: Amount, dense_seconds: Array, expert_seconds: Array) -> Amount:
         """The seconds of a pass's transfers that overlap hides, in one layer."""
@@ -196,7 +209,7 @@ class Step:
             always = forward
         elif _PHASE_OF_PASS[name] == "backward":
             held_back = part.dense.deferrable_flops + part.adapters.deferrable_flops, part.experts.deferrable_flops
-            passes = 2 if self.c.recompute and part.layers else 1  # which share that work
+            passes = 2 if part.recomputed.experts else 1  # which share that work
             always = np.array([seconds({"matrix_flops": flops / passes}) for flops in held_back])
         # Without a pipeline, every backward but the last also meets the next forward.
         meets_another = self.walk.grid.pipeline == 1 and not (self._is_coupled and name in ("reference", _OTHER_PASS))
@@ -205,64 +218,56 @@ class Step:
 
     # ---- The optimizer
 
-    def _buckets(self) -> Iterator[_Bucket]:
-        """As `training.parameters` makes them: each layer's matrices go alone, and all the rest together at the end."""
-        at_the_end: dict[BucketKey, Amount] = collections.defaultdict(int)
-        for part in self.walk.parts:
-            for key, parameters in part.trained.items():
-                if part.layers and key.matrices:
-                    yield _Bucket(key, np.broadcast_to(parameters, self.c.ranks), part)
-                else:
-                    at_the_end[key] += parameters * part.count
-        yield from (_Bucket(key, parameters, None) for key, parameters in at_the_end.items())
-
-    def _add_update(self, buckets: list[_Bucket]) -> tuple[Array, Array]:
-        """Returns the trained parameters that each rank holds, and those that it updates."""
+    def _add_update(self) -> None:
         cost = self.walk.new_cost()
-        trained: Amount = 0
-        updated: Amount = 0.0
-        for key, parameters, part in buckets:
-            count = part.count if part else np.where(parameters > 0, 1, 0)
-            shards = self.walk.group(key.reduce_over).size if self.c.sharding == "stage1" else 1
-            trained = trained + count * parameters
-            updated = updated + count * parameters / shards
-            cost.add("operators", count, backward_times=0)
+        buckets = [bucket for bucket in self._buckets if bucket.is_trained]
+        trained = sum(bucket.count * bucket.parameters for bucket in buckets)
+        updated = sum(bucket.count * bucket.own_size for bucket in buckets)
+        cost.add("operators", sum(bucket.count for bucket in buckets), backward_times=0)
         self.walk.run("adamw", cost, parameters=updated)
         if self.c.dtype != "float32":
-            cost.add("weight_bytes", trained * _NARROWING_BYTES, backward_times=0)
+            cost.add("weight_bytes", updated * _NARROWING_BYTES, backward_times=0)
             if self.c.device == "gpu" or not kernel_choice(self.c, "linear"):
                 self._add_compute("backward", {"weight_bytes": trained * _WIDENING_BYTES * self.walk.batch_count})
         self._add_compute("optimizer", cost.forward)
-        return trained, updated
+        if self.c.sharding_stage >= 2:  # each micro-batch clears whole gradients, and adds up its share of their sum
+            whole = sum(bucket.count * bucket.size for bucket in buckets if bucket.shards > 1)
+            self._add_compute("backward", {"weight_bytes": 2 * 4 * whole * self.c.micro_batches})
 
     def _add_compute(self, phase: str, work: Mapping[Work, Amount]) -> None:
         self._done.append(_Done(phase, 1, work))
         self._elapsed[phase] += self._compute_seconds(work)
 
-    def _add_reductions(self, buckets: list[_Bucket]) -> None:
+    def _add_reductions(self) -> None:
         """A layer's gradients leave after its last backward, and travel behind that of the layers before it.
 
         The ledger has them under backward. What is not hidden is waited for just before the update, so that time goes
         to the optimizer, and a pipeline pays it once and not for each micro-batch.
         """
-        sharded = self.c.sharding == "stage1"
         timed = [
-            (part, call, duration)
-            for key, parameters, part in buckets
-            for call, duration in self._timed(
-                bucket_calls(self.walk.group(key.reduce_over), parameters, sharded=sharded)
-            )
+            (bucket.part, call, duration)
+            for bucket in self._buckets
+            if bucket.is_trained
+            for call, duration in self._timed(bucket.reductions(self.walk))
         ]
-        hideable = sum(part.count * time.hideable for part, call, time in timed if part and call.purpose == "gradients")
+        hideable = sum(part.count * duration.hideable for part, _, duration in timed if part)
         layers = sum(part.count for part in self.walk.parts if part.layers)
-        last_backward = self._free_backward / self._effective_micro_batches
-        hidden = np.minimum(hideable, last_backward) * (layers - 1) / layers  # nothing comes after the first layer's
+        behind = (
+            self._free_backward if self.c.sharding_stage >= 2 else self._free_backward / self._effective_micro_batches
+        )
+        hidden = np.minimum(hideable, behind) * (layers - 1) / layers  # nothing comes after the first layer's
         for part, call, duration in timed:
-            if call.purpose == "gradients":
-                exposed = self._book([(call, duration)], "backward", part, _share_of(hidden, hideable) if part else 0.0)
-            else:
-                exposed = self._book([(call, duration)], _OTHER_PASS, part)
-            self._elapsed["optimizer"] += exposed
+            hidden_share = _share_of(hidden, hideable) if part else 0.0
+            self._elapsed["optimizer"] += self._book([(call, duration)], "backward", part, hidden_share)
+
+    def _add_gatherings(self) -> None:
+        """Those made once a step: of all weights after the update, or in stage 3 of those outside the layers."""
+        is_stage_3 = self.c.sharding_stage == 3
+        times = 2 if is_stage_3 and self._has_own_reference else 1
+        for bucket in self._buckets:
+            if bucket.shards > 1 and not (is_stage_3 and bucket.part):
+                timed = self._timed([bucket.gathering(self.c, times)])
+                self._elapsed["optimizer"] += self._book(timed, _OTHER_PASS, bucket.part)
 
     def _add_metrics(self) -> None:
         """The gradient's norm, and the scores that a coupled loss gathers."""
@@ -307,34 +312,10 @@ class Step:
     @functools.cached_property
     def memory(self) -> dict[str, Array]:
         """Bytes by kind, at the peak."""
-        number_bytes = self.walk.number_bytes
-        trained_bytes = 4 if self.c.dtype == "float32" else 4 + number_bytes  # a master, and a copy to compute with
-        frozen = sum(part.count * part.frozen_parameters for part in self.walk.parts)
-        has_own_reference = self._runs_reference and not self.c.lora
-        return {
-            "weights": self._trained * trained_bytes + frozen * number_bytes,
-            "gradients": self._trained * 4,  # always float32
-            "optimizer": self._updated * 2 * 4,  # two float32 moments
-            "reference": self._trained * number_bytes if has_own_reference else np.zeros(self.c.ranks),
-            "activations": self._activation_bytes() * self.hardware.activation_factor,
-            "runtime": np.full(self.c.ranks, self.hardware.idle_bytes),
-        }
-
-    def _activation_bytes(self) -> Array:
-        walk = self.walk
-        # A stage holds one micro-batch for itself and one for each later stage. This is their share of the step.
-        in_flight = np.minimum((walk.grid.pipeline - walk.stage) / self._effective_micro_batches, 1)
-        layers = [part for part in walk.parts if part.layers]
-        outside = sum(part.count * part.kept_bytes for part in walk.parts if not part.layers)
-        if not self.c.recompute:
-            return (outside + sum(part.count * part.kept_bytes for part in layers)) * in_flight
-        inputs = (
-            sum(part.count for part in layers)
-            * walk.residual_tokens
-            * (walk.model.hidden * layers[0].dense.element_bytes)
-        )
-        largest_layer = np.max([np.where(part.count > 0, part.kept_bytes, 0) for part in layers], axis=0)
-        return (outside + inputs) * in_flight + largest_layer / self._effective_micro_batches
+        activations = activation_bytes(self.walk, self._effective_micro_batches)
+        found = state_bytes(self.walk, self._buckets, has_own_reference=self._has_own_reference)
+        found |= {"activations": activations * self.hardware.activation_factor, "runtime": self.hardware.idle_bytes}
+        return {kind: np.broadcast_to(found[kind], self.c.ranks) for kind in (*MEMORY_KINDS, "runtime")}
 
     @property
     def peak_memory(self) -> Array:

@@ -76,7 +76,7 @@ def _transfers(steps: list[Step], *, by_layer: bool) -> Iterator[tuple[_Key, Boo
                 yield key, row, row.count
                 continue
             for layer in row.layers:
-                stage = ((layer + 1) * walk.grid.pipeline - 1) // walk.model.layers  # the inverse of `grid.share`
+                stage = walk.grid.stage_of(layer, walk.model.layers)
                 yield key._replace(layer=layer), row, np.where(walk.stage == stage, 1, 0)
 
 
@@ -103,7 +103,7 @@ def _ledger(steps: list[Step]) -> Blocks:
     totals: dict[_Key, Array] = {}  # [sender, receiver] bytes
     for key, row, count in _transfers(steps, by_layer=True):
         call = row.call
-        members = call.group.members() % ranks  # a pipeline's ends have neighbours off the grid, and send them nothing
+        members = call.group.members()
         sizes = (count * call.size)[:, None] * (call.splits.rows if call.splits else 1)
         total = totals.setdefault(key, np.zeros((ranks, ranks)))
         np.add.at(total, (senders, members), np.where(members == senders, 0, sizes))

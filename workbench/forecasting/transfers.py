@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.arrays import Array
 from workbench.catalog.cost import Amount
-from workbench.catalog.traffic import Traffic
+from workbench.catalog.traffic import Declared, Traffic
 from workbench.config import Config
 from workbench.forecasting.hardware import Hardware
 from workbench.topology.grid import Axis, Grid
@@ -34,6 +35,7 @@ class Group:
         self._group_of_rank = group_of_rank
         self._per_node = per_node
         self.size = groups.shape[1]
+        self.stride = int(groups[0, 1] - groups[0, 0]) if self.size > 1 else 1
         self.peers = Sides(peers_inside, self.size - 1 - peers_inside)  # how many
         self.leaves_nodes = bool(self.peers.between.any())
 
@@ -66,22 +68,22 @@ def group_along(grid: Grid, per_node: int, axis: Axis) -> Group:
 def neighbours(grid: Grid, per_node: int, stages_on: int) -> Group:
     """Each rank with the one in its place so many pipeline stages on.
 
-    At the pipeline's ends that neighbour is off the grid, and those ranks hold no part that would call on it.
+    The first stage follows the last, as it does for virtual stages.
     """
     ranks = np.arange(grid.ranks)
-    others = ranks + stages_on * (grid.ranks // grid.pipeline)
+    others = (ranks + stages_on * (grid.ranks // grid.pipeline)) % grid.ranks
     same_node = others // per_node == ranks // per_node
     return Group(np.stack([ranks, others], axis=1), ranks, per_node, peers_inside=same_node.astype(np.int64))
 
 
 class Splits:
-    """The rows that each rank sends to each member in an uneven all-to-all, among consecutive ranks."""
+    """The rows that each rank sends to each member in an uneven all-to-all, among evenly spaced ranks."""
 
     def __init__(self, rows: Array, group: Group, back: "Splits | None" = None) -> None:
         self.rows = rows  # [ranks, members]
         self.sent = Sides(*(np.einsum("rm,rm->r", is_peer, rows) for is_peer in group.is_peer))
-        by_group = rows.reshape(-1, group.size, group.size)
-        self.back = back or Splits(by_group.swapaxes(1, 2).reshape(rows.shape), group, self)  # of the reply
+        by_group = rows.reshape(-1, group.size, group.stride, group.size)
+        self.back = back or Splits(by_group.swapaxes(1, 3).reshape(rows.shape), group, self)  # of the reply
 
 
 class Duration(NamedTuple):
@@ -176,40 +178,31 @@ class Call:
         return slowest
 
 
-def dispatch_calls(traffic: Traffic, group: Group, stages: int) -> tuple[list[Call], list[Call]]:
+def dispatch_calls(traffic: Traffic, group_of: Callable[[Axis], Group], stages: int) -> tuple[list[Call], list[Call]]:
     """The calls of forward and of backward, from what a dispatcher has declared for one stage."""
     batches = traffic.tokens.shape[1]
     splits_by_rows: dict[int, Splits] = {}  # a dispatcher uses the same rows several times, and they are large
-    forward = []
-    backward = []
-    for declared in traffic.declared:
-        size: Amount = declared.row_bytes
+
+    def call_for(declared: Declared, *, in_backward: bool) -> Call:
+        group = group_of(declared.hop)
+        purpose, row_bytes = traffic.carried(declared, in_backward=in_backward)
+        size: Amount = row_bytes
         splits = None
         if declared.rows.ndim == 1:
-            size = np.tile(declared.rows, stages) * declared.row_bytes
+            size = np.tile(declared.rows, stages) * row_bytes
         else:
             if id(declared.rows) not in splits_by_rows:
                 splits_by_rows[id(declared.rows)] = Splits(np.tile(declared.rows, (stages, 1)), group)
             splits = splits_by_rows[id(declared.rows)]
-        call = Call(declared.purpose, declared.collective, group, size, batches, splits, declared.blocks)
-        forward.append(call.reverse() if declared.is_reply else call)
-        if declared.has_gradient:
-            backward.append(forward[-1].reverse())
-    return forward, backward
+        call = Call(purpose, declared.collective, group, size, batches, splits, declared.blocks)
+        return call.reverse() if declared.is_reply != in_backward else call
+
+    return (
+        [call_for(declared, in_backward=False) for declared in traffic.declared],
+        [call_for(declared, in_backward=True) for declared in traffic.declared if declared.has_gradient],
+    )
 
 
 def all_reduce_bytes(tensor_bytes: Amount, group: Group) -> Amount:
     """To each peer: one member's share of the tensor in the reduce-scatter, and again in the all-gather."""
     return 2 * tensor_bytes // group.size
-
-
-def bucket_calls(group: Group, elements: Array, *, sharded: bool) -> list[Call]:
-    """What keeps one bucket of float32 weights equal across its group. A rank with no `elements` takes no part."""
-    calls = np.where(elements > 0, 1, 0)
-    if not sharded:
-        return [Call("gradients", "all_reduce", group, all_reduce_bytes(4 * elements, group), calls)]
-    shard_bytes = 4 * -(-elements // group.size)  # rounded up
-    return [
-        Call("gradients", "reduce_scatter", group, shard_bytes, calls),
-        Call("parameters", "all_gather", group, shard_bytes, calls),
-    ]

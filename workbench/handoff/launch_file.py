@@ -37,6 +37,7 @@ _SAME = (
     "lora", "lora_rank", "recompute", "tensor_parallel_degree", "pipeline_parallel_degree",
     "sequence_parallel", "tensor_parallel_output", "save_steps", "eval_steps", "output_dir", *_FUSED,
 )  # fmt: skip
+_SAME_UNLESS_DEFAULT = ("virtual_pp_degree", "recompute_granularity")
 # Why a setting is not written, where the reason is not just that PaddleNLP has no such option.
 _NOT_WRITTEN = {
     "model_overrides": "PaddleNLP reads the model's own config.json; export the model, and name that",
@@ -55,7 +56,7 @@ _NOT_WRITTEN = {
 _HANDLED = (
     *_SAME, "model", "data", "eval_data", "columns", "chat_template", "dtype", "trainer", "pairs_per_step",
     "micro_batches", "lora_alpha", "fused", "ranks", "partial_send_recv", "sharding", *WHOLE_STUDY,
-    "stall_seconds", "lora_experts",
+    "stall_seconds", "lora_experts", *_SAME_UNLESS_DEFAULT,
 )  # fmt: skip
 
 
@@ -112,8 +113,11 @@ def _arguments(resolved: Resolved, rows: int) -> dict[str, Any]:
         "evaluation_strategy": "steps" if c.eval_steps else "no",
         "save_strategy": "steps" if c.save_steps else "no",
         "logging_steps": 1,
-        "sharding": "stage1" if resolved.given.sharding == "stage1" else None,  # the cluster may have more ranks
+        "sharding": resolved.given.sharding
+        if resolved.given.sharding_stage
+        else None,  # the cluster may have more ranks
     }
+    found |= {key: values[key] for key in _SAME_UNLESS_DEFAULT if getattr(c, key) != Config.model_fields[key].default}
     # Flash attention without its flash mask would let the rejected response see the chosen one.
     theirs = FAMILIES[resolved.architecture.family].paddlenlp
     takes_mask = bool(theirs and theirs.flash_mask) and c.dtype == "bfloat16"  # and it takes 16-bit types only
@@ -159,9 +163,24 @@ def _differences(resolved: Resolved, written: Mapping[str, Any]) -> Iterator[str
         yield f"{', '.join(fused)}: PaddleNLP's versions work only on a GPU"
     if own := [key for key in _FUSED if isinstance(getattr(c, key), str)]:
         yield f"{', '.join(own)}: PaddleNLP will run its own kernel, not the registered one"
+    if c.sharding_stage > 1 and c.pipeline_parallel_degree > 1:
+        yield f"sharding={c.sharding!r}: PaddleNLP's pipeline takes only stage1"
+    if c.virtual_pp_degree > 1:
+        yield from _interleaving_differences(c, model.layers, written["gradient_accumulation_steps"])
     if c.ranks > 1:
         yield f"ranks={c.ranks}: is not in the file; start as many processes with paddle.distributed.launch"
     yield from _not_written(resolved)
+
+
+def _interleaving_differences(c: Config, layers: int, accumulation_steps: int) -> Iterator[str]:
+    stages = c.pipeline_parallel_degree
+    refused = {
+        "on two stages": stages == 2,
+        "with fewer gradient_accumulation_steps than stages": accumulation_steps < stages,
+        f"where its chunks do not divide the {layers} layers": layers % (stages * c.virtual_pp_degree),
+    }
+    if cases := [case for case, applies in refused.items() if applies]:
+        yield f"virtual_pp_degree={c.virtual_pp_degree}: Paddle refuses it {', and '.join(cases)}"
 
 
 def _adapter_differences(c: Config, family: str) -> Iterator[str]:

@@ -21,7 +21,16 @@ TRAINERS = (ERNIEKIT, PADDLEFORMERS, LLAMA_FACTORY, HANDBOOK, TRL, PADDLENLP)
 _HEADINGS = {True: "May change what is learned", False: "Speed, memory and bookkeeping"}
 _NEVER_OURS = {"train_dataset_path", "dataset_name", "dataset_mixer", "dataset_mixture", "stage"}
 # Whether these are possible depends on the machine or the real model, and is checked when a run is planned.
-_CHECKED_LATER = ("dtype", "device", "backend", "hosts", "trainer", "lora_target_modules")
+_CHECKED_LATER = (
+    "dtype",
+    "device",
+    "backend",
+    "hosts",
+    "trainer",
+    "lora_target_modules",
+    "forced_routing",
+    "redundant_experts",
+)
 _OF_EXPERTS = {"expert_parallel_degree", "dispatch", "router_aux_loss_coef", "lora_experts"}
 
 
@@ -81,8 +90,9 @@ def _withdraw_unused(reader: Reader) -> None:
 def _stand_in(c: Config, *, has_experts: bool) -> Architecture:
     """A model that fits any layout. The real one may not be at hand, and is checked when a run is planned."""
     tensor = c.tensor_parallel_degree
+    chunks = c.pipeline_parallel_degree * c.virtual_pp_degree
     dense = Architecture(
-        family="llama", vocab=2**20, hidden=2 * tensor, layers=c.pipeline_parallel_degree, heads=tensor,
+        family="llama", vocab=2**20, hidden=2 * tensor, layers=chunks, heads=tensor,
         kv_heads=tensor, head_width=2, mlp_width=2,
     )  # fmt: skip
     if not has_experts:

@@ -61,6 +61,19 @@ class QueryKeyNorm(nn.Layer):
         return self.q_norm(_by_head(q, self.width)), self.k_norm(_by_head(k, self.width))
 
 
+class Core(nn.Layer):
+    """Scores, softmax and the weighted sum of values. All tensors are [tokens, heads, width]."""
+
+    def __init__(self, ops: Ops, window: int | None, scale: float) -> None:
+        super().__init__()
+        self.ops = ops
+        self.window = window
+        self.scale = scale
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, geometry: Geometry) -> Tensor:
+        return self.ops.attention(q, k, v, geometry.segments[self.window], self.scale)
+
+
 class Attention(nn.Layer):
     """Grouped-query attention. Where only part of a head turns, that part comes first."""
 
@@ -68,8 +81,7 @@ class Attention(nn.Layer):
         super().__init__()
         self.ops = ops
         self.model = model
-        self.window = window
-        self.scale = model.attention_scale or model.head_width**-0.5
+        self.core: nn.Layer = Core(ops, window, model.attention_scale or model.head_width**-0.5)
         self.qkv = Projections(ops, name, model.attention_inputs)
         self.qk_norm = QueryKeyNorm(ops, name, model) if model.qk_norm else None
         self.output = _linear(ops, name, {"o_proj": model.attention_projections["o_proj"]})
@@ -81,8 +93,7 @@ class Attention(nn.Layer):
         if limit := self.model.qkv_limit:
             q, k, v = (part.clip(-limit, limit) for part in (q, k, v))
         q, k, v = (_by_head(part, self.model.head_width) for part in (q, k, v))
-        segments = geometry.segments[self.window]
-        attended = self.ops.attention(self._turn(q, geometry), self._turn(k, geometry), v, segments, self.scale)
+        attended = self.core(self._turn(q, geometry), self._turn(k, geometry), v, geometry)
         return self.output(attended.flatten(1))
 
     def _turn(self, x: Tensor, geometry: Geometry) -> Tensor:
@@ -103,10 +114,10 @@ class LatentAttention(nn.Layer):
         super().__init__()
         self.ops = ops
         self.model = model
-        self.window = window
-        self.scale = model.head_width**-0.5
+        scale = model.head_width**-0.5
         if model.rope_scaling and "mscale_all_dim" in model.rope_scaling:
-            self.scale *= yarn_gain(model.rope_scaling, model.rope_scaling["mscale_all_dim"]) ** 2
+            scale *= yarn_gain(model.rope_scaling, model.rope_scaling["mscale_all_dim"]) ** 2
+        self.core: nn.Layer = Core(ops, window, scale)
 
         def linear(projection: str) -> Linear:
             return _linear(ops, name, {projection: model.attention_projections[projection]})
@@ -134,5 +145,4 @@ class LatentAttention(nn.Layer):
         k_turned = geometry.turn(self.ops, shared_key.unsqueeze(1)).tile([1, q.shape[1], 1])
         k = paddle.concat([k_unturned, k_turned], axis=2)
 
-        attended = self.ops.attention(q, k, v, geometry.segments[self.window], self.scale)
-        return self.output(attended.flatten(1))
+        return self.output(self.core(q, k, v, geometry).flatten(1))

@@ -74,17 +74,18 @@ class DecoderLayer(nn.Layer):
 
 
 class Decoder(nn.Layer):
-    """The layers whose numbers are in `held`, by default all.
+    """Some `chunks` of consecutive layers, by default all layers as one.
 
     It has the embedding if they include the model's first layer, and the final norm and the head if its last.
     """
 
-    def __init__(self, ops: Ops, model: Architecture, held: range | None = None) -> None:
+    def __init__(self, ops: Ops, model: Architecture, *chunks: range) -> None:
         super().__init__()
         self.model = model
-        self.held = held or range(model.layers)
-        self.first = self.held.start == 0
-        self.last = self.held.stop == model.layers
+        self.chunks = chunks or (range(model.layers),)
+        self.held = [number for chunk in self.chunks for number in chunk]
+        self.first = self.held[0] == 0
+        self.last = self.held[-1] == model.layers - 1
         # After the last attention, only tokens that predict something matter. Experts still get them
         # all, since the balance loss and the dispatch volumes are defined over every token.
         self.targets_only = ops.responses_only and self.last and model.layers - 1 not in model.moe_layers
@@ -97,16 +98,22 @@ class Decoder(nn.Layer):
             untied = Weight([Piece.whole("lm_head.weight", model.vocab, model.hidden)])
             self.head = Head(ops, words if model.tied else untied, model.logit_scale)
 
-    def forward(self, batch: Batch, x: Tensor | None = None) -> Tensor:
-        """Returns the head's result [targets, 3], or on an earlier pipeline stage the hidden states [tokens, hidden].
+    def begins_with(self, chunk: int) -> bool:
+        return self.chunks[chunk].start == 0
 
-        `x` is the previous stage's hidden states, and None on the first stage.
+    def ends_with(self, chunk: int) -> bool:
+        return self.chunks[chunk].stop == self.model.layers
+
+    def forward(self, batch: Batch, x: Tensor | None = None, chunk: int = 0) -> Tensor:
+        """Runs one chunk. Returns the head's result [targets, 3], or before the last the hidden states [tokens, hidden].
+
+        `x` is the hidden states of the model's previous chunk, and None for its first.
         """
         x = self.embedding(batch) if x is None else x
         geometry = Geometry(batch, self.model, x.dtype)
         for number, layer in zip(self.held, self.layers, strict=True):
-            targets_only = self.targets_only and number == self.held[-1]
-            x = layer(x, batch, geometry, targets_only)
-        if not self.last:
+            if number in self.chunks[chunk]:
+                x = layer(x, batch, geometry, self.targets_only and number == self.held[-1])
+        if not self.ends_with(chunk):
             return x
         return self.head(self.norm(x), batch.at_targets() if self.targets_only else batch)

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import paddle
 from paddle import Tensor, nn
 
 from workbench.arrays import Array
@@ -74,24 +75,34 @@ class Moe(nn.Layer):
         score = self.ops.router_sigmoid if self.model.router_sigmoid else self.ops.router_softmax
         return score(self.router(x))
 
-    def choose(self, scores: Tensor, batch: Batch) -> Choice:
+    def choose(self, scores: Tensor, batch: Batch, forced: Array | None = None) -> Choice:
+        """With `forced` [tokens, top_k], those experts are taken, and the scores only weigh them."""
         model = self.model
-        ranking = None  # unless it differs from the scores
+        if forced is None:
+            ranking, contests = self._rank(scores)
+        else:
+            marks = np.zeros(scores.shape, np.float32)
+            np.put_along_axis(marks, forced, np.arange(model.top_k, 0, -1), axis=1)
+            ranking = paddle.to_tensor(marks)
+            contests = []
+        weights, experts = self.ops.top_k(scores, model.top_k, model.normalise_top_k, model.top_k_floor, ranking)
+        if model.routed_scale != 1:
+            weights = weights * model.routed_scale
+        is_padding = batch.tokens.pair < 0  # [tokens]
+        return Choice(np.where(is_padding[:, None], -1, experts.numpy()), weights, contests)
+
+    def _rank(self, scores: Tensor) -> tuple[Tensor | None, list[Contest]]:
+        """What the experts are chosen by, or None if that is their scores; and the contests that decide."""
+        model = self.model
+        ranking = scores.detach() + self.bias.value if self.bias else None
         contests = []
-        if self.bias:
-            ranking = scores.detach() + self.bias.value
         if model.expert_groups > 1:
             unlimited = scores.detach() if ranking is None else ranking
             ranking, groups = self.ops.top_groups(
                 unlimited, model.expert_groups, model.top_groups, model.group_score_terms
             )
             contests.append(Contest(groups, model.top_groups))
-        contests.append(Contest(scores if ranking is None else ranking, model.top_k))
-        weights, experts = self.ops.top_k(scores, model.top_k, model.normalise_top_k, model.top_k_floor, ranking)
-        if model.routed_scale != 1:
-            weights = weights * model.routed_scale
-        is_padding = batch.tokens.pair < 0  # [tokens]
-        return Choice(np.where(is_padding[:, None], -1, experts.numpy()), weights, contests)
+        return ranking, [*contests, Contest(scores if ranking is None else ranking, model.top_k)]
 
     def run_experts(self, x: Tensor, experts: Array, weights: Tensor | None) -> Tensor:
         """The weighted sum of each row's experts, [rows, hidden] like `x`.

@@ -9,7 +9,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from workbench.topology.grid import Axis, share
+from workbench.topology.placement import Placement
 from workbench.weights.pieces import Piece
 
 
@@ -22,6 +25,8 @@ class Weight:
     distinct: bool = False  # whether the ranks of a tensor group compute different gradients for it
     dtype: str | None = None  # of a weight that is never trained, if it is not the model's
     value: Any = None  # the Paddle tensor, once allocated
+    placement: Placement | None = None  # of a stack that is spread over ranks
+    redundant: frozenset[int] = frozenset()  # the places among `pieces` of those that an earlier slot holds too
 
     @property
     def shape(self) -> list[int]:
@@ -51,11 +56,14 @@ class Weight:
         ]
         self.distinct = True
 
-    def keep_experts(self, part: int, parts: int) -> None:
-        """Keeps one of `parts` equal runs of a stack's experts."""
-        kept = share(len(self.pieces), part, parts)
-        self.pieces = self.pieces[kept.start : kept.stop]
-        self.stack = self.stack // parts
+    def keep_experts(self, placement: Placement, rank: int) -> None:
+        """Keeps those of a stack's experts that are in the slots of this `rank` of the expert group."""
+        each = len(self.pieces) // self.stack
+        own = slice(rank * placement.held, (rank + 1) * placement.held)
+        self.pieces = [self.pieces[expert * each + i] for expert in placement.slots[own] for i in range(each)]
+        self.redundant = frozenset(np.flatnonzero(placement.is_redundant[own].repeat(each)).tolist())
+        self.stack = placement.held
+        self.placement = placement
         self.reduce_over = "replicas"
         self.distinct = True
 

@@ -50,7 +50,7 @@ class Pending:
         return changed
 
 
-def _bytes(x: Tensor) -> int:
+def size_in_bytes(x: Tensor) -> int:
     return math.prod(x.shape) * x.element_size()
 
 
@@ -76,7 +76,8 @@ class Communicator:
             groups = dict.fromkeys(group for axis in AXES for group in grid.groups(axis) if len(group) > 1)
             forwards = [pair for group in grid.groups("pipeline") for pair in itertools.pairwise(group)]
             backwards = [(later, earlier) for earlier, later in forwards]
-            engine.prepare(list(groups), forwards + backwards)
+            ends = [(group[0], group[-1]) for group in grid.groups("pipeline") if grid.virtual > 1]
+            engine.prepare(list(groups), forwards + backwards, ends + [(last, first) for first, last in ends])
 
     def __getitem__(self, axis: Axis) -> "Group":
         return self._groups[axis]
@@ -105,28 +106,30 @@ class Communicator:
         self._ledger = []
         return ledger
 
-    def send(self, peer: int, x: Tensor, label: Label) -> Pending:
+    def send(self, peer: int, x: Tensor, label: Label, lane: int = 0) -> Pending:
+        """Only what is sent in one `lane` is received in the same order."""
         x = x.contiguous()
-        return self.start("send", (self.rank, peer), x, label, {peer: _bytes(x)}, lambda e: e.send(peer, x))
+        sent = {peer: size_in_bytes(x)}
+        return self.start("send", (self.rank, peer), x, label, sent, lambda e: e.send(peer, x, lane), lane=lane)
 
-    def receive(self, peer: int, shape: list[int], dtype: Any, label: Label) -> Pending:
+    def receive(self, peer: int, shape: list[int], dtype: Any, label: Label, lane: int = 0) -> Pending:
         out = paddle.empty(shape, dtype)
-        return self.start("recv", (peer, self.rank), out, label, {}, lambda e: e.receive(peer, out))
+        return self.start("recv", (peer, self.rank), out, label, {}, lambda e: e.receive(peer, out, lane), lane=lane)
 
     def start(
         self, op: str, ranks: Ranks, result: Tensor, label: Label, sent: dict[int, int],
-        call: Callable[[Engine], Request], received: dict[int, int] | None = None,
+        call: Callable[[Engine], Request], received: dict[int, int] | None = None, lane: int = 0,
     ) -> Pending:  # fmt: skip
         """Starts `call` on the engine, and books it. `sent` and `received` are bytes by peer, and by default alike."""
         assert self.engine
         # All ranks that take part arrive at the same name, so their ledgers can be matched.
         separator = "→" if op in ("send", "recv") else "+"
-        channel = separator.join(map(str, ranks))
+        channel = f"{separator.join(map(str, ranks))}/{lane}"
         self._transfers_so_far[channel] += 1
         name = f"{channel}#{self._transfers_so_far[channel]}"
         transfer = Transfer(label, op, name, sent, self.clock())
         request = call(self.engine)
-        emulated_arrival = self._emulate_link(transfer, ranks, received or sent) if self.wire else None
+        emulated_arrival = self._emulate_link(transfer, ranks, received or sent, lane) if self.wire else None
         transfer.issued = time.monotonic()  # `clock` would synchronise a GPU, which it did for `started`
         self._ledger.append(transfer)
 
@@ -143,7 +146,9 @@ class Communicator:
 
         return Pending(result, finish)
 
-    def _emulate_link(self, transfer: Transfer, ranks: Ranks, received: dict[int, int]) -> Callable[[], float]:
+    def _emulate_link(
+        self, transfer: Transfer, ranks: Ranks, received: dict[int, int], lane: int
+    ) -> Callable[[], float]:
         """Returns a function that gives the clock time at which the emulated link would complete the transfer.
 
         Each rank works out when its own bytes would arrive, and tells the others in a few bytes that are not booked.
@@ -152,9 +157,9 @@ class Communicator:
         hops = 2 if transfer.op == "all_reduce" else 1
         arrival = paddle.full([1], self.wire.delivery(transfer.started, transfer.sent, received, hops), "float64")
         if transfer.op == "send":
-            request = self.engine.send(ranks[1], arrival)
+            request = self.engine.send(ranks[1], arrival, lane)
         elif transfer.op == "recv":
-            request = self.engine.receive(ranks[0], arrival)
+            request = self.engine.receive(ranks[0], arrival, lane)
         else:
             request = self.engine.all_reduce(ranks, arrival, largest=True)
 
@@ -195,7 +200,7 @@ class Group:
         if self.size == 1:
             return Pending(x)
         out = paddle.empty([x.shape[0] * self.size, *x.shape[1:]], x.dtype) if out is None else out
-        return self._start("all_gather", out, label, _bytes(x), x.contiguous(), out)
+        return self._start("all_gather", out, label, size_in_bytes(x), x.contiguous(), out)
 
     def reduce_scatter(self, x: Tensor, label: Label, out: Tensor | None = None) -> Pending:
         """From each rank's [size * rows, ...] to this rank's [rows, ...] of their sum."""
@@ -204,20 +209,20 @@ class Group:
         if x.shape[0] % self.size:
             raise ValueError(f"cannot scatter {x.shape[0]} rows over {self.size} ranks")
         out = paddle.empty([x.shape[0] // self.size, *x.shape[1:]], x.dtype) if out is None else out
-        return self._start("reduce_scatter", out, label, _bytes(out), x.contiguous(), out)
+        return self._start("reduce_scatter", out, label, size_in_bytes(out), x.contiguous(), out)
 
     def all_reduce(self, x: Tensor, label: Label, largest: bool = False) -> Pending:
         """The sum over the ranks, or with `largest` the maximum. A contiguous `x` is overwritten with it."""
         if self.size == 1:
             return Pending(x)
         x = x.contiguous()
-        return self._start("all_reduce", x, label, 2 * _bytes(x) // self.size, x, largest)
+        return self._start("all_reduce", x, label, 2 * size_in_bytes(x) // self.size, x, largest)
 
     def broadcast(self, x: Tensor, label: Label) -> Pending:
         """Overwrites `x` with that of the group's first rank."""
         if self.size == 1:
             return Pending(x)
-        return self._start("broadcast", x, label, _bytes(x) if self.index == 0 else 0, x)
+        return self._start("broadcast", x, label, size_in_bytes(x) if self.index == 0 else 0, x)
 
     def all_to_all(self, x: Tensor, send: list[int], receive: list[int], label: Label) -> Pending:
         """Member i gets the next send[i] rows of `x`. The result has receive[i] rows from each member i, in order."""

@@ -58,8 +58,9 @@ def alltoallv(x: Tensor, experts: Array, weights: Tensor, exchange: Exchange) ->
     return exchange.permute(x, experts, weights, exchange.experts, remote)
 
 
-def alltoallv_dedup(x: Tensor, experts: Array, weights: Tensor, exchange: Exchange) -> Tensor:
-    """A token travels once to each rank that holds any of its experts, which sums them before replying."""
+def _once_to_each(x: Tensor, experts: Array, weights: Tensor, hops: list[Exchange]) -> Tensor:
+    """A token travels once to each member of the first hop that leads to any of its experts, and gets their sum back."""
+    exchange, *later_hops = hops
     ranks = np.arange(exchange.ranks)
     holders = experts // exchange.held  # [tokens, top_k] the rank of each expert, and still -1 for none
     goes_to = (holders[:, :, None] == ranks).any(axis=1)  # [tokens, ranks]
@@ -71,10 +72,21 @@ def alltoallv_dedup(x: Tensor, experts: Array, weights: Tensor, exchange: Exchan
         row_weights = paddle.gather(weights, paddle.to_tensor(order.token))  # [rows, top_k]
         wait_for_weights = exchange.all_to_all(row_weights, send, receive, "routing")
         wait_for_x = exchange.all_to_all(rows, send, receive, "dispatch")
-        summed = exchange.run_experts(wait_for_x(), exchange.own(wait_for_experts()), wait_for_weights())
+        arrived = wait_for_x(), exchange.own(wait_for_experts()), wait_for_weights()
+        summed = _once_to_each(*arrived, later_hops) if later_hops else exchange.run_experts(*arrived)
         return exchange.all_to_all(summed, receive, send, "combine")()
 
     return exchange.permute(x, np.where(goes_to, ranks, -1), None, exchange.ranks, remote)
+
+
+def alltoallv_dedup(x: Tensor, experts: Array, weights: Tensor, exchange: Exchange) -> Tensor:
+    """A token travels once to each rank that holds any of its experts, which sums them before replying."""
+    return _once_to_each(x, experts, weights, [exchange])
+
+
+def two_hop(x: Tensor, experts: Array, weights: Tensor, exchange: Exchange) -> Tensor:
+    """The same, first between nodes and then inside each (DeepSeek-AI 2024, DeepSeek-V3, arXiv:2412.19437)."""
+    return _once_to_each(x, experts, weights, exchange.hops())
 
 
 def _drop_overflow(experts: Array, weights: Tensor, capacity: int) -> Array:

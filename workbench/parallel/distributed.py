@@ -74,11 +74,11 @@ class PaddleEngine:
         self.size = dist.get_world_size()
         self._channels: dict[tuple[str, Ranks], _Channel] = {}
 
-    def prepare(self, groups: Sequence[Ranks], neighbours: Sequence[tuple[int, int]]) -> None:
-        pairs = list(neighbours)
+    def prepare(self, groups: Sequence[Ranks], *lanes: Sequence[tuple[int, int]]) -> None:
+        pairs = [(f"lane {lane}", pair) for lane, own in enumerate(lanes) for pair in own]
         if not self.is_nccl:  # Gloo's all-to-all is built from sends between any two ranks
-            pairs += itertools.permutations(range(self.size), 2)
-        for key in [("group", ranks) for ranks in groups] + [("pair", pair) for pair in pairs]:
+            pairs += [("lane 0", pair) for pair in itertools.permutations(range(self.size), 2)]
+        for key in [("group", ranks) for ranks in groups] + pairs:
             if key in self._channels:
                 continue
             # Members or not, all ranks come here: NCCL needs that, and Gloo's groups are numbered by `_channels`.
@@ -119,11 +119,13 @@ class PaddleEngine:
         """The peer's rank within the two-rank group that it forms with this one."""
         return 1 if peer > self.rank else 0
 
-    def send(self, peer: int, x: Tensor) -> _Request:
-        return _Request([self._channels["pair", (self.rank, peer)].start("send", x, self._place_in_pair(peer))])
+    def send(self, peer: int, x: Tensor, lane: int = 0) -> _Request:
+        channel = self._channels[f"lane {lane}", (self.rank, peer)]
+        return _Request([channel.start("send", x, self._place_in_pair(peer))])
 
-    def receive(self, peer: int, out: Tensor) -> _Request:
-        return _Request([self._channels["pair", (peer, self.rank)].start("recv", out, self._place_in_pair(peer))])
+    def receive(self, peer: int, out: Tensor, lane: int = 0) -> _Request:
+        channel = self._channels[f"lane {lane}", (peer, self.rank)]
+        return _Request([channel.start("recv", out, self._place_in_pair(peer))])
 
     def all_reduce(self, group: Ranks, x: Tensor, largest: bool = False) -> _Request:
         return self._call(group, "all_reduce", x, ReduceOp.MAX if largest else ReduceOp.SUM)

@@ -19,8 +19,8 @@ class Engine(Protocol):
     rank: int
     size: int
 
-    def prepare(self, groups: Sequence[Ranks], neighbours: Sequence[tuple[int, int]]) -> None:
-        """Sets up groups, and (sender, receiver) pairs. All ranks call it with the same lists."""
+    def prepare(self, groups: Sequence[Ranks], *lanes: Sequence[tuple[int, int]]) -> None:
+        """Sets up groups, and each lane's (sender, receiver) pairs. All ranks call it with the same lists."""
 
     def keep_moving(self) -> None:
         """Says that the caller will compute before it waits for what it has started."""
@@ -38,6 +38,6 @@ class Engine(Protocol):
     def broadcast(self, group: Ranks, x: Tensor) -> Request:
         """From the group's first rank, in place."""
 
-    def send(self, peer: int, x: Tensor) -> Request: ...
+    def send(self, peer: int, x: Tensor, lane: int = 0) -> Request: ...
 
-    def receive(self, peer: int, out: Tensor) -> Request: ...
+    def receive(self, peer: int, out: Tensor, lane: int = 0) -> Request: ...

@@ -1,6 +1,6 @@
 """What a dispatcher is given to work with: differentiable collectives, and this rank's experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,8 @@ class Exchange:
     Attributes:
         ranks: The number of ranks in the expert group. All ranks below are numbered within it.
         rank: This rank's number, from 0.
-        experts: The number of routed experts in the layer.
+        experts: The number of routed experts in the layer. Under `expert_placement` they are numbered by their
+            slots, and each redundant copy counts as one more.
         held: The number of experts on each rank. Expert e is on rank e // held, as its local expert e % held.
         capacity_factor: The setting of that name, or None.
         dropped: For the dispatcher to set, if it drops any: how many copies of this rank's tokens reach no expert.
@@ -49,11 +50,13 @@ class Exchange:
             shared expert, and the exchange runs it: a dispatcher leaves it alone.
     """
 
-    def __init__(self, moe: Moe, group: Group, capacity_factor: float | None = None) -> None:
+    def __init__(
+        self, moe: Moe, group: Group, capacity_factor: float | None = None, hops: Sequence[Group] = ()
+    ) -> None:
         self.ranks = group.size
         self.rank = group.index
-        self.experts = moe.count
-        self.held = moe.count // group.size
+        self.experts = moe.held * group.size
+        self.held = moe.held
         self.capacity_factor = capacity_factor
         self.dropped = 0
         self.reached: Array | None = None
@@ -61,9 +64,24 @@ class Exchange:
         self.behind: Callable[[], None] | None = None
         self._moe = moe
         self._group = group
+        self._hops = hops
         self._tape = tapes.current()
 
     # ---- On this rank alone
+
+    def hops(self) -> list["Exchange"]:
+        """An exchange between nodes, and one inside this node; or just this one, if either would have a single rank.
+
+        The first is among the ranks that have this one's place in their nodes, and each of them stands for its node's
+        experts. The second numbers those as the first's `own` does, and is the one that can run them.
+        """
+        if min((group.size for group in self._hops), default=1) == 1:
+            return [self]
+        across, inside = (Exchange(self._moe, group) for group in self._hops)
+        across.experts = self.experts
+        across.held = inside.experts
+        across.behind = self.behind
+        return [across, inside]
 
     def own(self, experts: Array) -> Array:
         """Turns global expert numbers, of any shape, into local ones. Those held elsewhere become -1, and -1 stays."""

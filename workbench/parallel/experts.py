@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from paddle import Tensor
 
 from workbench.arrays import Array
@@ -16,6 +17,9 @@ from workbench.parallel import tape as tapes
 from workbench.parallel.communicator import Group
 from workbench.parallel.exchange import Exchange
 from workbench.parallel.narrow import for_activations
+from workbench.parallel.payload import PackingGroup, Payload
+from workbench.topology.placement import Placement
+from workbench.topology.routing import SAMPLED_TOKENS, sampled_choices, skew_of
 
 
 class Routed(NamedTuple):
@@ -30,15 +34,28 @@ class Routed(NamedTuple):
 
 
 class ExpertParallel(Wrapper):
-    """A `Moe` that keeps this rank's share of the experts. `observe` is told what it did with each batch."""
+    """A `Moe` that keeps this rank's share of the experts. `observe` is told what it did with each batch.
 
-    def __init__(self, moe: Moe, group: Group, c: Config, observe: Callable[[Routed], None]) -> None:
+    `slots` has the expert in each of the group's slots; by default they lie in order. Dispatchers see only slots.
+    """
+
+    def __init__(
+        self, moe: Moe, group: Group, c: Config, observe: Callable[[Routed], None], slots: Array | None = None
+    ) -> None:
         super().__init__(moe)
+        self.placement = Placement(np.arange(moe.count) if slots is None else slots, group.size)
+        self._is_in_order = slots is None
         for weight in weights_of(moe.experts):
-            weight.keep_experts(group.index, group.size)
-        self.group = for_activations(group, c)
+            weight.keep_experts(self.placement, group.index)
+        self._payload = Payload(c.dispatch_dtype, moe.ops) if c.dispatch_dtype else None
+        self.group = self._carrier(group, c)
+        self._hops = [self._carrier(group.comm["across"], c), self._carrier(group.comm["inside"], c)]
         self.observe = observe
         self.configure(c)
+
+    def _carrier(self, group: Group, c: Config) -> Group:
+        narrowing = for_activations(group, c)
+        return PackingGroup(narrowing, self._payload) if self._payload else narrowing
 
     def configure(self, c: Config) -> None:
         """Takes the dispatcher and its settings from `c`."""
@@ -51,10 +68,20 @@ class ExpertParallel(Wrapper):
         # All that is used on both sides of the dispatcher's collectives is cut: see `tape`.
         x = tape.cut(x)
         scores = tape.cut(self.inner.scores(x))
-        choice = self.inner.choose(scores, batch)
-        y, exchange = self.dispatch(x, choice.experts, tape.cut(choice.weights.astype(x.dtype)))
-        self.observe(Routed(batch, scores, choice, exchange.reached, exchange.dropped, exchange.padding))
+        choice = self.inner.choose(scores, batch, self._forced(batch, tape.layer))
+        slots = choice.experts if self._is_in_order else self.placement.slots_of(choice.experts, self.group.index)
+        y, exchange = self.dispatch(x, slots, tape.cut(choice.weights.astype(x.dtype)))
+        reached = None if exchange.reached is None else self.placement.experts_in(exchange.reached)
+        self.observe(Routed(batch, scores, choice, reached, exchange.dropped, exchange.padding))
         return y
+
+    def _forced(self, batch: Batch, layer: int) -> Array | None:
+        """[tokens, top_k]. A token gets the same experts in any layout, and in the reference."""
+        if self.config.forced_routing is None:
+            return None
+        model = self.inner.model
+        choices = sampled_choices(model.experts, model.top_k, skew_of(self.config.forced_routing))
+        return choices[batch.tokens.hashes([self.config.seed, layer], with_ids=True) % SAMPLED_TOKENS]
 
     def dispatch(self, x: Tensor, experts: Array, weights: Tensor) -> tuple[Tensor, Exchange]:
         """Runs all of the block but its router. Returns its result [tokens, hidden], and the `Exchange` with its counts.
@@ -62,11 +89,16 @@ class ExpertParallel(Wrapper):
         `experts` and `weights` are [tokens, top_k]. `x` and `weights` must be leaves, as `Tape.cut` returns them.
         """
         moe = self.inner
+        tape = tapes.current()
         shared: list[Tensor] = []  # the shared expert's output, if it ran behind the dispatch
-        exchange = Exchange(moe, self.group, self.config.capacity_factor)
+        exchange = Exchange(moe, self.group, self.config.capacity_factor, self._hops)
         if moe.shared is not None and self.config.overlap != "none":
-            exchange.behind = lambda: shared.append(tapes.current().cut(moe.shared(x)))
-        y = self.dispatcher(x, experts, weights, exchange)
+            exchange.behind = lambda: shared.append(tape.cut(moe.shared(x)))
+        if self._payload:
+            y = self.dispatcher(tape.cut(self._payload.rounded(x)), experts, weights, exchange)
+            y = self._payload.with_rounded_gradient(y)
+        else:
+            y = self.dispatcher(x, experts, weights, exchange)
         if moe.shared is not None:
             y = y + (shared[0] if shared else moe.shared(x))
         return y, exchange

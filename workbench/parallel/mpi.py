@@ -96,7 +96,7 @@ class MpiEngine:
             else:
                 self._wake.set()
 
-    def prepare(self, groups: Sequence[Ranks], neighbours: Sequence[tuple[int, int]]) -> None:
+    def prepare(self, groups: Sequence[Ranks], *lanes: Sequence[tuple[int, int]]) -> None:
         with self.lock:
             for ranks in groups:
                 if self.rank in ranks and ranks not in self._groups:
@@ -147,11 +147,11 @@ class MpiEngine:
     def broadcast(self, group: Ranks, x: Tensor) -> _Request:
         return self._start([(self._groups[group].Ibcast, view(x), 0)])
 
-    def send(self, peer: int, x: Tensor) -> _Request:
-        return self._start([(MPI.COMM_WORLD.Isend, view(x), peer, 0)])
+    def send(self, peer: int, x: Tensor, lane: int = 0) -> _Request:
+        return self._start([(MPI.COMM_WORLD.Isend, view(x), peer, lane)])
 
-    def receive(self, peer: int, out: Tensor) -> _Request:
-        return self._start([(MPI.COMM_WORLD.Irecv, view(out), peer, 0)])
+    def receive(self, peer: int, out: Tensor, lane: int = 0) -> _Request:
+        return self._start([(MPI.COMM_WORLD.Irecv, view(out), peer, lane)])
 
 
 class _Summed:

@@ -128,6 +128,7 @@ rank_traffic = _COMMUNICATION.add("rank_traffic", "Rank to rank", _needs.LEDGER,
 _ROUTING = _Section("Routing", "workbench.plots._routing")
 expert_load = _ROUTING.add("expert_load", "Load by expert", _needs.ROUTING, per_run=True)
 rank_load = _ROUTING.add("rank_load", "Load by rank", _needs.ROUTING_BETWEEN_RANKS, per_run=True)
+placement = _ROUTING.add("placement", "What a placement would level", _needs.PLACEABLE, per_run=True)
 token_copies = _ROUTING.add("token_copies", "Copies of a token", _needs.ROUTING_BETWEEN_RANKS)
 padding = _ROUTING.add("padding", "Dropped tokens and padding", _needs.PADDING)
 
@@ -139,6 +140,7 @@ length_bias = _TRAINING.add("length_bias", "Margin against length", _needs.PAIRS
 
 _MEMORY = _Section("Memory", "workbench.plots._memory")
 memory = _MEMORY.add("memory", "Peak memory", _needs.PEAK_MEMORY)
+memory_by_kind = _MEMORY.add("memory_by_kind", "Memory by kind", _needs.MEMORY_BY_KIND)
 
 _FORECAST = _Section("Forecast", "workbench.plots._forecast")
 crossover_map = _FORECAST.add("crossover_map", "Crossover map", _needs.FORECAST_WITH_EXPERTS)
@@ -166,6 +168,13 @@ def scaling(
     from workbench.plots import _forecast
 
     return _forecast.scaling(base, Scenario(hardware, lengths, routing), ranks)
+
+
+def placement_on(run: RunRecord, ranks: int, *, ranks_per_node: int = 1, redundant_experts: int = 0) -> Figure:
+    """The panel `placement` for a run's recorded routing, with its experts spread over any number of ranks."""
+    from workbench.plots import _routing
+
+    return _routing.placement_on(run, ranks, ranks_per_node, redundant_experts)
 
 
 def rank_grid(grid: Grid) -> Figure:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from workbench.results.design import design_of
+from workbench.results.recordings import has_two_steps
 from workbench.results.run import RunRecord
 from workbench.results.study import StudyRecord
 
@@ -29,6 +30,10 @@ def can_be_resized(run: RunRecord) -> bool:
 
 def has_a_crossover(run: RunRecord) -> bool:
     return can_be_resized(run) and bool(run.architecture["experts"])
+
+
+def has_memory_by_kind(run: RunRecord) -> bool:
+    return "memory" in run.stored_tables or "memory_bytes" in run.forecast
 
 
 def _sends(run: RunRecord) -> bool:
@@ -114,6 +119,10 @@ NODES = Need("a run with ranks_per_node above 1", _any_run(_has_nodes))
 
 ROUTING = Need("record_routing=True", _any_run(is_routed))
 ROUTING_BETWEEN_RANKS = Need("record_routing=True, and experts on several ranks", _any_run(_routes_between_ranks))
+PLACEABLE = Need(
+    "record_routing=True, two steps, and experts on several ranks",
+    _any_run(lambda run: _routes_between_ranks(run) and has_two_steps(run)),
+)
 PADDING = Need("a dispatcher that pads or drops", _any_step_with("dropped", "padding"))
 
 LOSS = Need(_REAL_STEP, _any_step_with("loss"))
@@ -121,5 +130,6 @@ LOG_PROBABILITIES = Need(_REAL_STEP, _any_step_with("logps/chosen"))
 PAIRS = Need(_REAL_STEP, _any_table("pairs"))
 
 PEAK_MEMORY = Need("a finished run", _any_run(lambda run: run.peak_memory))
+MEMORY_BY_KIND = Need("a step of the native trainer, or a forecast", _any_run(has_memory_by_kind))
 FORECAST = Need(_FORECAST, _any_run(can_be_resized))
 FORECAST_WITH_EXPERTS = Need(f"{_FORECAST}, with experts", _any_run(has_a_crossover))

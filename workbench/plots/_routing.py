@@ -1,16 +1,20 @@
 """Where the routers send tokens."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from workbench.arrays import Array
+from workbench.config import Config
+from workbench.errors import refuse
 from workbench.plots import _captions as captions
 from workbench.plots import _charts as charts
 from workbench.plots import palette
-from workbench.plots._canvas import Sheet
+from workbench.plots._canvas import LOCK, Figure, Sheet
 from workbench.plots._needs import is_routed
+from workbench.results.recordings import Recording, has_two_steps, placements_of, try_placement
 from workbench.results.run import RunRecord
 from workbench.results.study import StudyRecord
 from workbench.results.tables import gather
@@ -35,9 +39,13 @@ class _Choices(NamedTuple):
 def _choices(run: RunRecord) -> _Choices:
     _step, rank, layer, experts = np.split(run.arrays["routing"], [1, 2, 3], axis=1)
     group_size = run.config.get("expert_parallel_degree") or 1
-    experts_a_rank = run.architecture["experts"] // group_size
-    first_of_group = rank // group_size * group_size
-    return _Choices(rank, layer, experts, first_of_group + experts // experts_a_rank)
+    members = np.empty_like(experts)
+    placements = placements_of(run)
+    for number in np.unique(layer).tolist():
+        placed = placements[number]
+        rows = layer[:, 0] == number
+        members[rows] = placed.slots_of(experts[rows]) // placed.held
+    return _Choices(rank, layer, experts, rank // group_size * group_size + members)
 
 
 def _load(layer: Array, receivers: Array, kind: str, count: int) -> pd.DataFrame:
@@ -84,6 +92,46 @@ def rank_load(study: StudyRecord) -> pd.DataFrame:
 
 def draw_rank_load(data: pd.DataFrame, study: StudyRecord) -> Sheet:
     return _draw_load(data, "rank")
+
+
+def placement(study: StudyRecord) -> pd.DataFrame:
+    """Each rank's load over the mean, from the busiest down: in order, and as placed by the first half of the steps."""
+    (run,) = study
+    settings = run.config
+    ranks = settings["expert_parallel_degree"]
+    return _placement(run, ranks, settings.get("ranks_per_node") or 1, settings.get("redundant_experts") or 0)
+
+
+def _placement(run: RunRecord, ranks: int, ranks_per_node: int, redundant: int) -> pd.DataFrame:
+    trial = try_placement(Recording.of(run), ranks, math.gcd(ranks, ranks_per_node), redundant)
+    return pd.DataFrame(trial._asdict(), pd.RangeIndex(1, ranks + 1, name="place"))
+
+
+def placement_on(run: RunRecord, ranks: int, ranks_per_node: int, redundant: int) -> Figure:
+    c = Config(ranks=ranks, ranks_per_node=ranks_per_node, redundant_experts=redundant)
+    if not (isinstance(run, RunRecord) and has_two_steps(run)):
+        raise refuse("run", run, "is not a run with two steps of recorded routing")
+    if (slots := run.architecture["experts"] + c.redundant_experts) % c.ranks or c.ranks == 1:
+        raise refuse("ranks", ranks, f"is not a number of several ranks that divides the {slots} experts and copies")
+    data = _placement(run, c.ranks, c.ranks_per_node or 1, c.redundant_experts)
+    with LOCK:
+        return draw_placement(data).finish()
+
+
+def draw_placement(data: pd.DataFrame, study: StudyRecord | None = None) -> Sheet:
+    sheet = Sheet(2.8)
+    (axes,) = sheet.axes
+    colours = {"contiguous": palette.GREY, "placed": palette.BLUE}
+    for shift, (name, colour) in zip((-0.2, 0.2), colours.items(), strict=True):
+        axes.bar(data.index + shift, data[name], 0.4, color=colour)
+    axes.axhline(1, color=palette.INK, linewidth=0.8)
+    axes.set_xticks(data.index[:: math.ceil(len(data) / charts.MOST_TICKS)])
+    axes.set(xlabel="ranks, from the busiest down", ylabel="× the even share")
+    sheet.add_to_legend(colours)
+    before, after = data.iloc[0] - 1
+    title = f"A placement takes the busiest rank's excess load from {before:.0%} to {after:.0%}"
+    note = "Counted on the second half of the steps, for a placement made from the first. Means over steps and layers."
+    return sheet.titled(title, note)
 
 
 def token_copies(study: StudyRecord) -> pd.DataFrame:

@@ -45,7 +45,7 @@ def _measured_bubble(spans: pd.DataFrame) -> float:
 def _ideal_bubble(run: RunRecord) -> float:
     """That share, if all stages and micro-batches take equally long."""
     stages = _stages(run)
-    return (stages - 1) / (run.config["micro_batches"] + stages - 1)
+    return (stages - 1) / (run.config["micro_batches"] * (run.config.get("virtual_pp_degree") or 1) + stages - 1)
 
 
 def _behind_exchanges(spans: pd.DataFrame) -> tuple[dict[str, float], float]:
@@ -104,7 +104,8 @@ def draw_timeline(data: pd.DataFrame, study: StudyRecord) -> Sheet:
             shares = (f"{name} {phrases.amount(seconds, 'seconds')}" for name, seconds in behind.items())
             notes.append(f"Behind dispatch and combine, on a mean rank: {phrases.listed(shares)}.")
     if is_pipeline:
-        title = "The pipeline bubble is {bubble:.0%}; (p−1)/(m+p−1) gives {ideal_bubble:.0%}".format(**data.attrs)
+        formula = "(p−1)/(vm+p−1)" if (run.config.get("virtual_pp_degree") or 1) > 1 else "(p−1)/(m+p−1)"
+        title = f"The pipeline bubble is {data.attrs['bubble']:.0%}; {formula} gives {data.attrs['ideal_bubble']:.0%}"
         notes.append(
             "The bubble is waiting up to the last backward; the formula assumes equal stages and micro-batches."
         )

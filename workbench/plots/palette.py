@@ -34,6 +34,10 @@ COLOURS = {
     "all_to_all": BLUE, "all_gather": ORANGE, "reduce_scatter": GREEN, "all_reduce": WINE,
     "broadcast": SKY, "send": PINK,
 }  # fmt: skip
+MEMORY = {
+    "weights": BLUE, "reference": SKY, "gradients": WINE, "optimizer": INDIGO, "activations": ORANGE, "buffers": GREEN,
+    "runtime": GREY,
+}  # fmt: skip
 RUNS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, INDIGO, WINE)
 SHADES = ("#e9f1f9", SKY, BLUE, "#082a55")
 """From the least amount to the greatest."""

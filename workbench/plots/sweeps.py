@@ -18,7 +18,12 @@ _AXIS_LABELS = {
     "hidden": "hidden width",
     "link": "link",
     "dtype": "number type",
+    "dispatch_dtype": "dispatch type",
+    "ranks_per_node": "ranks on a node",
+    "expert_placement": "placement",
 }
+_USUAL = {"dtype": "float32", "dispatch_dtype": "exact", "ranks_per_node": 1, "expert_placement": "contiguous"}
+"""For rows that leave these open, or were saved without them."""
 MOST_ROWS = 6
 
 
@@ -32,10 +37,13 @@ def _warnings(about: dict[str, Any]) -> list[str]:
 
 def dispatch(table: pd.DataFrame, about: dict[str, Any]) -> Figure:
     """Bytes and time along the first axis that varies, with a row of plots for each combination of the others."""
-    table = table.assign(link=table["link"].fillna("none"), dtype=table.get("dtype", "float32"))
+    for name, usual in (_USUAL | {"link": "none"}).items():
+        values = table.get(name, [None] * len(table))
+        table = table.assign(**{name: [usual if pd.isna(value) else value for value in values]})
     varied = [name for name in _AXIS_LABELS if table[name].nunique() > 1]
     along, *others = varied or ["top_k"]
     fixed = {name: table[name].iloc[0] for name in _AXIS_LABELS if name not in (along, *others)}
+    fixed = {name: value for name, value in fixed.items() if name == "dtype" or value != _USUAL.get(name)}
     combinations = list(table.groupby(others, sort=False)) if others else [((), table)]
     drawn = combinations[:MOST_ROWS]
     colours = palette.dispatcher_colours(table["dispatch"].unique())
@@ -63,7 +71,7 @@ def dispatch(table: pd.DataFrame, about: dict[str, Any]) -> Figure:
 def _draw_combination(
     bytes_axes: Axes, time_axes: Axes, table: pd.DataFrame, along: str, colours: dict[str, str], title: str
 ) -> None:
-    if along in ("link", "dtype"):  # names, which keep their order and are spaced evenly
+    if isinstance(table[along].iloc[0], str):  # names, which keep their order and are spaced evenly
         ticks = list(table[along].unique())
         x = list(range(len(ticks)))
     else:

@@ -5,6 +5,7 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from workbench.results import findings, labels, phrases
+from workbench.results.parity import number_types
 from workbench.results.study import Comparison, StudyRecord
 from workbench.results.volume import bytes_per_step
 
@@ -167,6 +168,10 @@ def _parity_cell(row: Comparison) -> Cell:
             where = [f"from step {parity.parts_at}" if parity.parts_at else None, parity.parameter]
             return Cell(str(parity), note=", ".join(filter(None, where)), tone="bad")
         case "not comparable" if parity.is_across_types:
-            return Cell(f"{parity.error:.1%} off", parity.error, note=f"{row.baseline.config['dtype']}'s gradient")
+            return Cell(
+                f"{phrases.distance(parity.error)} off",
+                parity.error,
+                note=f"{number_types(row.baseline, row.run)}'s gradient",
+            )
         case "not comparable":
             return Cell(str(parity), tone="muted")

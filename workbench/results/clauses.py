@@ -1,6 +1,7 @@
 """The parts of a sentence about a run and its baseline: their names, bytes, speed and parity."""
 
 from workbench.results import phrases
+from workbench.results.parity import number_types
 from workbench.results.phrases import amount
 from workbench.results.run import RunRecord
 from workbench.results.study import Comparison, StudyRecord
@@ -77,6 +78,11 @@ def parity(row: Comparison) -> str:
         case "differs":
             return "does not train the same model"
         case "not comparable" if row.parity.is_across_types:
-            return f"has a first gradient {row.parity.error:.1%} away from that in {row.baseline.config['dtype']}"
+            types = number_types(row.baseline, row.run)
+            preposition = "with" if types.endswith("dispatch") else "in"
+            overall, worst = map(phrases.distance, (row.parity.error, row.parity.errors["gradient 1"]))
+            return (
+                f"has a first gradient {overall} away from that {preposition} {types} ({worst} in the worst parameter)"
+            )
         case "not comparable":
             return f"is not comparable in what it trains ({row.parity.reason})"

@@ -11,6 +11,7 @@ from workbench.results.decision import decisions
 from workbench.results.effects import Effect, effects
 from workbench.results.phrases import amount, counted, listed
 from workbench.results.run import RunRecord
+from workbench.results.skew import skew_of
 from workbench.results.statistics import Verdict
 from workbench.results.stopping import more_seconds
 from workbench.results.study import Comparison, StudyRecord
@@ -47,7 +48,20 @@ def what_to_use(study: StudyRecord) -> list[str]:
 def results(study: StudyRecord) -> list[str]:
     """Of the runs, and then of a grid's axes."""
     of_axes = _capped([_of_effect(effect) for effect in effects(study)], "are in study.effects()")
-    return [*_of_runs(study), *of_axes]
+    return [*_of_runs(study), *of_axes, *_of_skew(study)]
+
+
+def _of_skew(study: StudyRecord) -> Iterator[str]:
+    """Of the first run that waits for it."""
+    for run in study:
+        if skew := skew_of(run):
+            yield (
+                f"{clauses.name(study, run)} waits {skew.waiting:.0%} of its step ({run.basis}) for the busiest rank's "
+                f"experts, which get {skew.busiest:.2f}× the mean load (counted). With this run as expert_placement "
+                f"that is {skew.when_placed:.2f}× on steps that the placement has not seen, which would save about "
+                f"{skew.saving:.0%} of the step (modelled)."
+            )
+            return
 
 
 def _of_runs(study: StudyRecord) -> list[str]:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from workbench.config.identity import WHOLE_STUDY
@@ -10,6 +11,7 @@ from workbench.results.phrases import changes
 from workbench.results.run import RunRecord
 
 _NAMED_BY_THEIR_VALUE = ("dispatch", "model", "loss_type", "trainer", "link", "hardware")
+_NAMED_WHEN_UNSET = ("dispatch_dtype", "forced_routing")
 _SCENARIO = ("lengths", "routing")  # a forecast's arguments beside its Config and its hardware
 _SIZE = ("model", "ranks", "hardware")  # which is all that a label says of how a forecast differs from real runs
 
@@ -64,6 +66,12 @@ def phrase(name: str, value: Any) -> str:
         return f"top-{value}"
     if name == "lengths":
         return f"{'+'.join(map(str, value))} tokens"
+    if name == "dispatch_dtype":
+        return f"{value or 'exact'} dispatch"
+    if name == "forced_routing":
+        return "own routing" if value is None else "uniform routing" if value == "uniform" else f"skew {value:g}"
+    if name == "expert_placement" and value is not None:
+        return value if value == "contiguous" else f"placed for {PurePath(value).stem}"
     if name == "ranks":
         return "1 rank" if value == 1 else f"{value} ranks"
     short = short_name(name)
@@ -74,7 +82,8 @@ def phrase(name: str, value: Any) -> str:
 
 def describe(settings: Mapping[str, Any]) -> str:
     """The phrases of those settings that have a value, such as "top-2, alltoallv"."""
-    return ", ".join(phrase(name, value) for name, value in settings.items() if value is not None)
+    told = {name: value for name, value in settings.items() if value is not None or name in _NAMED_WHEN_UNSET}
+    return ", ".join(phrase(name, value) for name, value in told.items())
 
 
 def name_runs(settings: Mapping[RunRecord, dict[str, Any]]) -> dict[RunRecord, str]:

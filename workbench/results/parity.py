@@ -26,6 +26,9 @@ BFLOAT16_TOLERANCES = {
 }  # fmt: skip
 """At least twice the worst that was measured of right configurations on a CPU, where no token flipped."""
 
+FLOAT8_TOLERANCES = BFLOAT16_TOLERANCES | {"gradient 1": 0.1, "update": 0.45, "weights": 0.7}
+"""For float8 dispatch, those of the first update are wider for the same reason."""
+
 GROWTH = 30
 """Rounding builds up by degrees, and a fault sets in at once. So an error may be this many times the largest before."""
 
@@ -49,7 +52,7 @@ class Parity:
 
     @property
     def is_across_types(self) -> bool:
-        """The runs' mathematics differs in dtype alone. `error` is then the distance between their first gradients."""
+        """The runs differ in number types alone. `error` is then the distance between their first gradients."""
         return self.verdict == "not comparable" and self.error is not None
 
     def __str__(self) -> str:
@@ -77,7 +80,16 @@ def compare(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | None = N
 
 
 def differ_in_dtype_alone(baseline: RunRecord, run: RunRecord) -> bool:
-    return identity.differences(run.mathematics, baseline.mathematics) == ["dtype"]
+    differences = identity.differences(run.mathematics, baseline.mathematics)
+    return bool(differences) and {"dtype", "dispatch_dtype"}.issuperset(differences)
+
+
+def number_types(run: RunRecord, other: RunRecord) -> str:
+    """What a run computes in, as far as that sets it apart from the other: "float32", "float8 dispatch" or both."""
+    dispatch = run.config.get("dispatch_dtype")
+    if run.config["dtype"] == other.config["dtype"]:
+        return f"{dispatch or 'exact'} dispatch"
+    return f"{run.config['dtype']} with {dispatch} dispatch" if dispatch else str(run.config["dtype"])
 
 
 def _have_gradients(*runs: RunRecord) -> bool:
@@ -86,10 +98,12 @@ def _have_gradients(*runs: RunRecord) -> bool:
 
 def _across_types(yardstick: Yardstick, run: RunRecord) -> Parity:
     """No tolerance says how much rounding a model can bear, so this gives a number and no verdict."""
+    baseline = yardstick.baseline
     first = yardstick.of_fingerprint(run, "gradient 1", "gradient 1")
     reason = (
-        f"the mathematics differs in dtype: the first gradient is {first.overall:.1e} from "
-        f"{yardstick.baseline.config['dtype']}'s over all weights, and at worst {first.error:.1e}, in {first.parameter}"
+        f"the mathematics differs in {' and '.join(identity.differences(run.mathematics, baseline.mathematics))}: the "
+        f"first gradient is {first.overall:.1e} from {number_types(baseline, run)}'s over all weights, and at "
+        f"worst {first.error:.1e}, in {first.parameter}"
     )
     return Parity("not comparable", first.overall, reason, first.parameter, {"gradient 1": first.error})
 
@@ -109,7 +123,8 @@ def compare_records(baseline: RunRecord, run: RunRecord, yardstick: Yardstick | 
     errors: dict[str, float] = {}
     for distance in measured:
         errors[distance.quantity] = max(distance.error, errors.get(distance.quantity, 0.0))
-    walk = _Walk(baseline, run) if run.config["dtype"] == "float32" else _Bfloat16Walk(baseline, run)
+    is_exact = run.config["dtype"] == "float32" and not run.config.get("dispatch_dtype")
+    walk = _Walk(baseline, run) if is_exact else _NarrowWalk(baseline, run)
     for step, of_step in steps.items():
         walk.take(step, of_step)
 
@@ -206,11 +221,13 @@ class _Walk:
         return Fault(step, distance.error, reason, distance.parameter)
 
 
-class _Bfloat16Walk(_Walk):
-    """In eight bits, some token flips in most steps of a model with experts, the first included."""
+class _NarrowWalk(_Walk):
+    """In bfloat16 or float8, some token flips in most steps of a model with experts, the first included."""
 
-    tolerances = BFLOAT16_TOLERANCES
-    _is_exact = False  # from the first update until now
+    def __init__(self, baseline: RunRecord, run: RunRecord) -> None:
+        super().__init__(baseline, run)
+        self.tolerances = FLOAT8_TOLERANCES if run.config.get("dispatch_dtype") == "float8" else BFLOAT16_TOLERANCES
+        self._is_exact = False  # from the first update until now
 
     def take(self, step: int, of_step: list[Distance]) -> None:
         super().take(step, of_step)

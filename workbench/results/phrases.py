@@ -94,6 +94,11 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
     return {name: value for name, value in after.items() if before.get(name) != value}
 
 
+def distance(share: float | None) -> str:
+    """A relative error, as a percentage with two digits."""
+    return f"{float(f'{100 * (share or 0):.2g}'):g}%"
+
+
 def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 

@@ -24,6 +24,8 @@ PHASES = ("reference", "forward", "backward", "optimizer", "communication", "wai
 
 PURPOSES = ("dispatch", "combine", "routing", "gradients", "parameters", "tensor", "pipeline", "checkpoint", "metrics")
 
+MEMORY_KINDS = ("weights", "reference", "gradients", "optimizer", "activations", "buffers")
+
 _REWARDS = ("logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins")
 _TRANSFER = ("step", "during", "rank", "purpose", "pass", "layer", "op")
 
@@ -46,6 +48,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
         "chosen_pieces", "rejected_pieces", "chosen_rewards", "rejected_rewards",
     ),
     "operators": ("rank", "operator", "direction", "seconds"),
+    "memory": ("step", "rank", "kind", "bytes"),  # in the first two updates. kind: one of MEMORY_KINDS
 }  # fmt: skip
 
 
@@ -136,8 +139,10 @@ class RunRecord(pydantic.BaseModel):
         - "weights after 4", "first moment after 4" and "second moment after 4", and likewise after other updates:
           fingerprints of how far the weights have moved, and of the optimizer's state
         - "departures": a row (step, *protocol.Departures) for each update
-        - "ties": a row (updating step, layer, token, *experts) for each token whose routing was all but tied
+        - "ties": a row (updating step, layer, token, *experts) for each token whose routing was all but tied. The
+          reference's layers are numbered on from the policy's
         - "routing": a row (step, rank, layer, *experts) for each token
+        - "placement": the expert in each slot, [MoE layers, slots], unless they lie in order
         - "starting weights": their fingerprint, for as long as the run is unfinished
         """
         return self._arrays

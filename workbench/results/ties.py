@@ -17,25 +17,29 @@ def _update_in(run: RunRecord, step: int) -> int:
     return step - first_update(run) + 1
 
 
-def _near_ties(run: RunRecord, update: int) -> dict[tuple[int, int], list[int]]:
+def _near_ties(run: RunRecord, update: int, *, of_reference: bool = False) -> dict[tuple[int, int], list[int]]:
     """The experts that were chosen, from the lowest, by layer and token, where the router's scores were all but tied."""
     if "ties" not in run.arrays:
         return {}
     ties = run.arrays["ties"]
-    rows = ties[ties[:, 0] == update]
+    rows = ties[(ties[:, 0] == update) & ((ties[:, 1] >= run.architecture["layers"]) == of_reference)]
     places = zip(rows[:, 1].tolist(), rows[:, 2].tolist(), strict=True)
     return dict(zip(places, np.sort(rows[:, 3:]).tolist(), strict=True))
 
 
 def flipped_tokens(baseline: RunRecord, run: RunRecord, step: int) -> int:
-    """How many tokens went to other experts in a step, where rounding can have been the cause.
+    """How many tokens went to other experts in a step, of either model, where rounding can have been the cause.
 
     It can only if, up to the first such token's layer, the routers saw nearly the same scores in both runs. Mostly the
     same tokens are then nearly tied.
     """
     update = _update_in(baseline, step)
-    ours = _near_ties(run, update)
-    theirs = _near_ties(baseline, update)
+    return max(_flipped(baseline, run, update, of_reference) for of_reference in (False, True))
+
+
+def _flipped(baseline: RunRecord, run: RunRecord, update: int, of_reference: bool) -> int:
+    ours = _near_ties(run, update, of_reference=of_reference)
+    theirs = _near_ties(baseline, update, of_reference=of_reference)
     layers = [layer for layer, token in ours.keys() & theirs.keys() if ours[layer, token] != theirs[layer, token]]
     if not layers:
         return 0

@@ -178,6 +178,8 @@ class Collector:
         policy, reference = np.zeros((2, len(pair_of_token)), np.float32)
         for rank, event in enumerate(events):
             self._add_routing(rank, event)
+            where = {"step": first.step, "rank": rank}
+            self.tables["memory"] += [where | {"kind": kind, "bytes": size} for kind, size in event.memory.items()]
             if event.pairs:
                 reported = np.isin(pair_of_token, event.pairs)
                 policy[reported] = event.policy[reported]

@@ -107,13 +107,12 @@ def least_memory(resolved: Resolved) -> float:
     model = resolved.architecture
     grid = resolved.grid
     expert_replicas = grid.ranks // grid.pipeline // grid.expert
-    weights = (model.parameters - model.expert_parameters) * grid.data + model.expert_parameters * expert_replicas
+    whole = (model.parameters - model.expert_parameters) * grid.data + model.expert_parameters * expert_replicas
+    moments, gradients, weights = (model.parameters if c.sharding_stage >= stage else whole for stage in (1, 2, 3))
     if c.lora:
         return 4.0 * weights
-    gradients = weights
     reference = weights if needs_reference(c) and not c.precompute_reference else 0
-    moments = 2 * (model.parameters if c.sharding == "stage1" else weights)
-    return 4.0 * (weights + gradients + reference + moments)
+    return 4.0 * (weights + gradients + reference + 2 * moments)
 
 
 def _needed_memory(resolved: Resolved, trains: bool) -> float:

@@ -1,6 +1,7 @@
 """Everything about a run that is settled before ranks start: its tokens, its files and its identity."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator
@@ -21,7 +22,8 @@ from workbench.data.tokens import load_tokenizer
 from workbench.errors import refuse
 from workbench.files import cache_dir, digest, write_atomically
 from workbench.results.environment import environment
-from workbench.rules import Resolved, resolve
+from workbench.results.recordings import placement_for
+from workbench.rules import Resolved, hop_notices, resolve
 from workbench.runner.resume import resume
 from workbench.weights.checkpoints import Checkpoint
 from workbench.weights.source import find_model
@@ -73,7 +75,9 @@ class PreparedRun:
         if self.checkpoint:
             self.schedule, self._token_changes = resume(self.checkpoint, c, self.origin, steps, self.tokenizer)
             self._flat = self.schedule.flatten()
-        self._setup = protocol.Setup.of(self.resolved, [str(path) for path in self.source.weight_files()])
+        self.placement = placement_for(self.config, self.resolved.architecture)
+        setup = protocol.Setup.of(self.resolved, [str(path) for path in self.source.weight_files()])
+        self._setup = dataclasses.replace(setup, placement=self.placement)
 
     def training(self, checkpoints: Path | None = None, *, whole_gradient: bool = False) -> protocol.Train:
         """`checkpoints` is the folder for those that `save_steps` asks for, and for one that a Stop does."""
@@ -118,6 +122,8 @@ class PreparedRun:
     def key(self) -> str:
         """Equal for two runs if one can stand for the other."""
         values = identity.settings(self.resolved.values() | dict.fromkeys(identity.WHOLE_STUDY))
+        if self.placement is not None:  # a folder may since hold another recording
+            values["placement"] = _hash(self.placement)
         tokens = _hash(*self._token_arrays(), self._flat.order, self._flat.held_out)
         machine = {name: value for name, value in environment().items() if name != "date"}
         return digest([values, self.mathematics(), self.source.fingerprint(), tokens, self.resolved.code, machine])
@@ -143,7 +149,8 @@ class PreparedRun:
         }
 
     def notices(self) -> Iterator[str]:
-        """What the user should know of the data and of the checkpoint."""
+        """What the user should know of the nodes, the data and the checkpoint."""
+        yield from hop_notices(self.config)
         for name, dataset in zip(("data", "eval_data"), datasets_of(self.config), strict=False):
             yield from (f"In {name}, {note}." for note in dataset.notes)
             if dataset.skipped:
@@ -177,6 +184,8 @@ class PreparedRun:
     def _reference_file(self) -> Path:
         tokens = _hash(*self._token_arrays())
         decided_by = [self.origin, self.source.fingerprint(), tokens, self.config.dtype, self.config.device]
+        if self.config.dispatch_dtype:
+            decided_by.append(self.config.dispatch_dtype)
         code = [code.stored() for code in self.resolved.user_code if code.kind != "loss"]
         return cache_dir("reference") / f"{digest([decided_by, code, environment()['workbench']])}.safetensors"
 

@@ -45,6 +45,8 @@ class Recording:
             self.job = dataclasses.replace(self.job, resume_from=checkpoint, first_step=earlier.first_step)
         first.fields = _before_training(run, run_id, order, of_study).model_dump(mode="json") | first.fields
         first.fields["axes"] = list(axes)
+        if run.placement is not None:
+            first.arrays["placement"] = run.placement
         journal.begin(self._path, first)
         if run.config.report_to != "none":
             self._board = Board(run.config.report_to, folder / "logs" / as_file_name(f"{run_id} {label}"))

@@ -10,6 +10,7 @@ from workbench.errors import refuse
 from workbench.results import store
 from workbench.results.run import RunRecord, last_recording
 from workbench.results.study import StudyRecord
+from workbench.topology.placement import place
 
 
 def drawn_routing(shape: tuple[int, ...], experts: int, top_k: int, skew: float, seed: int = 0) -> Array:
@@ -31,6 +32,20 @@ def replayed_routing(run: RunRecord, ranks: int, tokens: int | None) -> Array:
     if not 0 < each * ranks <= recorded:
         raise refuse("tokens", each, f"the run recorded {recorded} tokens, too few for {ranks} ranks")
     return layers[:, : each * ranks].reshape(len(layers), ranks, each, -1)
+
+
+def placed_routing(draws: Array, experts: int, ranks_per_node: int, redundant: int, *, are_layers: bool) -> Array:
+    """From experts to slots, both [draws, ranks, tokens, top_k]. The placement sees only each rank's first half of tokens.
+
+    Draws that `are_layers` get a placement each.
+    """
+    _, ranks, tokens, top_k = draws.shape
+    placed = []
+    for alike in draws[:, None] if are_layers else [draws]:
+        seen = alike[:, :, : -(-tokens // 2)].reshape(-1, top_k)
+        placement = place(seen, experts, ranks, ranks_per_node=ranks_per_node, redundant=redundant)
+        placed.append(placement.slots_of(alike.reshape(-1, top_k)).reshape(alike.shape))
+    return np.concatenate(placed)
 
 
 def recording_in(routing: Any) -> RunRecord | None:

@@ -16,10 +16,10 @@ from workbench.config import Config
 from workbench.data.schedule import Schedule
 from workbench.errors import InputError
 from workbench.files import file_hash, sealed_json
-from workbench.model.layers import weights_of
 from workbench.parallel.communicator import Label
 from workbench.protocol import Saving
-from workbench.training.parameters import Bucket, fill, load_frozen, on_host
+from workbench.training.flat import fill, on_host
+from workbench.training.parameters import Bucket
 from workbench.training.trainer import Trainer
 from workbench.weights import checkpoints
 from workbench.weights.checkpoints import KINDS, Checkpoint
@@ -28,12 +28,7 @@ from workbench.weights.stored import save_tensors
 
 def _state(bucket: Bucket) -> dict[str, paddle.Tensor]:
     """This rank's part of each kind."""
-    return dict(zip(KINDS, [bucket.values[bucket.own], *bucket.moments], strict=True))
-
-
-def _local(bucket: Bucket, span: slice) -> slice:
-    """A span of the whole bucket, as one of this rank's shard."""
-    return slice(span.start - bucket.own.start, span.stop - bucket.own.start)
+    return dict(zip(KINDS, [bucket.master, *bucket.moments], strict=True))
 
 
 def _sync(path: Path) -> None:
@@ -47,16 +42,13 @@ def _sync(path: Path) -> None:
 def _write_own(trainer: Trainer, path: Path) -> None:
     tensors: dict[str, Array] = {}
     locations = {}
-    # A reference that has been updated can no longer be had from the model's files.
-    references = dict(zip(weights_of(trainer.policy), weights_of(trainer.reference), strict=True))
     for bucket in (bucket for bucket in trainer.optimizer.buckets if bucket.is_first_replica):
         state = {kind: on_host(flat) for kind, flat in _state(bucket).items()}
-        if trainer.config.ref_model_update_steps:
-            flat = paddle.concat([references[weight].value.flatten().astype("float32") for weight in bucket.weights])
-            state["reference"] = on_host(flat)[bucket.own]
-        for piece, first, span in bucket.fragments(bucket.own):
-            for kind, values in state.items():
-                tensors[f"{kind}/{piece.name}"] = values[_local(bucket, span)]
+        if trainer.config.ref_model_update_steps:  # it can then no longer be had from the model's files
+            state["reference"] = on_host(trainer.reference.parameters.part_like(bucket, trainer.policy.parameters))
+        for piece, first, span, is_redundant in bucket.flat.fragments():
+            for kind, values in () if is_redundant else state.items():
+                tensors[f"{kind}/{piece.name}"] = values[span]
                 locations[f"{kind}/{piece.name}"] = checkpoints.location(piece, first)
     if tensors:
         save_tensors(tensors, path, {"locations": json.dumps(locations)})
@@ -115,18 +107,17 @@ def restore(folder: Path, trainer: Trainer) -> int:
     found = Checkpoint(folder)
     for bucket in trainer.optimizer.buckets:
         # Experts and shards are read by their owners. Dense state is read once, and broadcast.
-        shared = not (bucket.sharded or bucket.weights[0].stack)
+        group = bucket.flat.group
+        shared = not (bucket.flat.sharded or bucket.flat.weights[0].stack)
         for kind, flat in _state(bucket).items():
-            for piece, first, span in bucket.fragments(bucket.own):
-                target = flat[_local(bucket, span)]
-                if not shared or bucket.group.index == 0:
-                    fill(target, np.asarray(found.read(kind, piece, first, span.stop - span.start)))
+            for piece, first, span, _ in bucket.flat.fragments():
+                if not shared or group.index == 0:
+                    fill(flat[span], np.asarray(found.read(kind, piece, first, span.stop - span.start)))
                 if shared:
-                    bucket.group.broadcast(target, Label("checkpoint")).wait()
+                    group.broadcast(flat[span], Label("checkpoint")).wait()
                 trainer.comm.pulse.beats += 1
-        bucket.start_gathering("parameters").wait()
-        bucket.publish()
+        bucket.start_publishing().wait()
     if trainer.config.ref_model_update_steps:
-        for weight in (weight for weight in weights_of(trainer.reference) if weight.trainable):
-            load_frozen(weight, lambda piece: found.read("reference", piece, 0, piece.size), trainer.config.dtype)
+        reference = trainer.reference.parameters
+        reference.load_frozen(lambda piece: found.read("reference", piece, 0, piece.size), only_trainable=True)
     return found.manifest.step

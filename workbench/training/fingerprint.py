@@ -14,8 +14,9 @@ import numpy as np
 from workbench import protocol
 from workbench.arrays import Array
 from workbench.protocol import Quantity
+from workbench.training.flat import on_host, whole_index
 from workbench.training.optimizer import learning_rate
-from workbench.training.parameters import Bucket, on_host, whole_index
+from workbench.training.parameters import Bucket
 from workbench.training.task import Task
 from workbench.weights.pieces import Piece
 from workbench.weights.stored import name_seed
@@ -68,15 +69,15 @@ def parts_of(buckets: list[Bucket], quantity: Quantity) -> Iterator[Part]:
     for bucket in buckets:
         if bucket.is_first_replica:
             own = {
-                "gradient": bucket.gradients[bucket.own],
-                "weights": bucket.values[bucket.own],
+                "gradient": bucket.gradient,
+                "weights": bucket.master,
                 "first moment": bucket.moments[0],
                 "second moment": bucket.moments[1],
             }
             flat = on_host(own[quantity])
-            start = bucket.own.start
-            for piece, first, span in bucket.fragments(bucket.own):
-                yield piece, first, flat[span.start - start : span.stop - start]
+            for piece, first, span, is_redundant in bucket.flat.fragments():
+                if not is_redundant:
+                    yield piece, first, flat[span]
 
 
 class Fingerprints:

@@ -15,6 +15,7 @@ from workbench.rules import needs_reference
 from workbench.training import checkpoint, fingerprint
 from workbench.training.audit import Audit
 from workbench.training.fingerprint import Fingerprints
+from workbench.training.memory import Activations
 from workbench.training.objective import Responses
 from workbench.training.operators import OperatorClock
 from workbench.training.optimizer import learning_rate
@@ -31,7 +32,9 @@ class _Loop:
         self.comm = task.comm
         self.schedule = schedule.unflatten()
         self.responses = Responses(self.schedule.examples)
-        self.trainer = Trainer(task.config, task.model, task.comm, task.reader(), trains=trains)
+        self.trainer = Trainer(
+            task.config, task.model, task.comm, task.reader(), trains=trains, placement=task.placement
+        )
         self.precomputed = reference  # for every example's response tokens
         task.emit(protocol.Started(self.trainer.ops.implementations))
         if trains and self.config.precompute_reference and self.comm.all_reduce_max(reference is None):  # on any host
@@ -64,6 +67,7 @@ class _Loop:
         update = fingerprints.update_at(number) if fingerprints else None
         trainer.routers.begin(len(indices), note_ties=fingerprints is not None and (update or 0) <= UPDATES_WITH_TIES)
         audit = Audit(trainer.optimizer.slots()) if update else None
+        activations = Activations(self.config.device, trainer.buffers) if update in (1, 2) else None
         comm.phase.drain()  # those of an evaluation
         windows = []
 
@@ -73,7 +77,7 @@ class _Loop:
         if (every := self.config.ref_model_update_steps) and (number - 1) % every == 0:
             with comm.phase("reference"):
                 trainer.update_reference()
-        trainer.backpropagate(step, number, reference)
+        trainer.backpropagate(step, number, reference, activations)
         if fingerprints and update in (1, 2):
             windows.append(Span(start, comm.clock()))
             fingerprints.before_update(number)
@@ -102,6 +106,7 @@ class _Loop:
                 copies=trainer.routers.copies,
                 routing=trainer.routers.routing(),
                 ties=trainer.routers.ties(),
+                memory=trainer.bytes_by_kind(activations) if activations else {},
             )
         )
         return norm

@@ -70,27 +70,30 @@ class RouterWatch:
         tape = tapes.current()
         if self.config.router_aux_loss_coef and tape.pass_name in ("forward", "recompute"):
             self._balance(routed, tape)
+        if self._note_ties and tape.pass_name in ("forward", "reference"):
+            self._note(routed, tape.layer + (self.model.layers if tape.pass_name == "reference" else 0))
         if tape.pass_name != "forward":
             return
-        top_k = self.model.top_k
-        tokens = routed.batch.tokens
-        experts = routed.choice.experts
-        is_real = tokens.pair >= 0
-        self.copies.routed += int(is_real.sum()) * top_k
+        is_real = routed.batch.tokens.pair >= 0
+        self.copies.routed += int(is_real.sum()) * self.model.top_k
         self.copies.dropped += int(routed.dropped)
         self.copies.padding += int(routed.padding)
-
-        layer = np.full(len(tokens), tape.layer)
         if self.config.record_routing:
-            self._routing.append(np.column_stack([layer, experts])[is_real])
-        if self._note_ties:
-            near = NEAR_TIE[self.config.dtype]
-            nearly_tied = np.any([_is_nearly_tied(contest, near) for contest in routed.choice.contests], axis=0)
-            if routed.reached is not None:
-                for_a_slot = _is_nearly_tied_for_a_slot(routed.choice, routed.reached, near)
-                experts = np.where(for_a_slot[:, None], routed.reached, experts)
-                nearly_tied |= for_a_slot
-            self._ties.append(np.column_stack([layer, tokens.identity, experts])[is_real & nearly_tied])
+            self._routing.append(np.insert(routed.choice.experts, 0, tape.layer, axis=1)[is_real])
+
+    def _note(self, routed: Routed, layer: int) -> None:
+        tokens = routed.batch.tokens
+        experts = routed.choice.experts
+        near = NEAR_TIE["bfloat16" if self.config.dispatch_dtype else self.config.dtype]
+        nearly_tied = np.zeros(len(tokens), bool)
+        for contest in routed.choice.contests:
+            nearly_tied |= _is_nearly_tied(contest, near)
+        if routed.reached is not None:
+            for_a_slot = _is_nearly_tied_for_a_slot(routed.choice, routed.reached, near)
+            experts = np.where(for_a_slot[:, None], routed.reached, experts)
+            nearly_tied |= for_a_slot
+        rows = np.column_stack([np.full(len(tokens), layer), tokens.identity, experts])
+        self._ties.append(rows[(tokens.pair >= 0) & nearly_tied])
 
     def _balance(self, routed: Routed, tape: tapes.Tape) -> None:
         """Adds this rank's part of E · Σₑ fₑ Pₑ, averaged over pairs and layers (Fedus et al. 2021, Switch Transformers).

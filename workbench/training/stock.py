@@ -33,7 +33,7 @@ from workbench.model.ops import describe_joins
 from workbench.rules import needs_reference
 from workbench.training import stock_repairs  # noqa: F401
 from workbench.training.fingerprint import Fingerprints, Part
-from workbench.training.parameters import Reader
+from workbench.training.flat import Reader
 from workbench.training.task import Task
 from workbench.weights.describe import config_json
 from workbench.weights.names import Layout

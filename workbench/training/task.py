@@ -22,6 +22,7 @@ class Task:
     comm: Communicator
     emit: Callable[[Event], None]
     stop: threading.Event  # set when the user asks for a last checkpoint
+    placement: Array | None = None  # as in `protocol.Setup`
 
     def reader(self) -> Callable[[Piece], Array]:
         """Gives a piece's starting values. The files stay mapped only as long as the reader lives."""

@@ -109,8 +109,8 @@ class Chips(Field):
         is_searched = len(choices) > MOST_CHIPS
         if is_searched:
             offered = [self._default]
-        elif self.setting.open and self._default is None:
-            offered = [None, *choices]  # so that "no link" can be a value of an axis
+        elif (self.setting.open or self.setting.mathematics) and self._default is None:
+            offered = [None, *choices]  # so that no link, or exact dispatch, can be a value of an axis
         else:
             offered = choices
         self.offered = [value for value in offered if value in choices]

@@ -31,7 +31,7 @@ _HEADING = f"<h3>Forecast</h3>{markup.soft(f'Every figure here is modelled. {UNC
 # The controls that a search for the best layout moves.
 _SEARCHED = (
     "micro_batches", "tensor_parallel_degree", "pipeline_parallel_degree", "expert_parallel_degree",
-    "sequence_parallel", "overlap", "recompute", "dispatch", "sharding",
+    "sequence_parallel", "overlap", "recompute", "dispatch", "sharding", "virtual_pp_degree", "recompute_granularity",
 )  # fmt: skip
 _OF_A_SPLIT_MODEL = ("tensor_parallel_output", "partial_send_recv")
 

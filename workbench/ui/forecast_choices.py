@@ -17,6 +17,8 @@ from workbench.rules import Resolved
 
 LENGTHS = ("prompt", "chosen", "rejected")
 EXPERT_DEGREE = "expert_parallel_degree"
+AS_DTYPE = "as the number type"
+"""A menu's word for no `dispatch_dtype`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Choices:
         routing = self.values["routing"]
         if self._replays:
             routing = self.recording
-        elif routing == 1 or not self._experts:
+        elif routing == 1 or not self._experts or self.base.forced_routing:
             routing = "uniform"
         return {"hardware": self.profiles[self.values["hardware"]], "lengths": self._lengths, "routing": routing}
 
@@ -60,7 +62,8 @@ class Choices:
     def expert_degrees(self) -> list[int]:
         """All that are possible."""
         ranks_a_stage = max(self.values["ranks"] // self.values["pipeline_parallel_degree"], 1)
-        return [n for n in range(1, self._experts + 1) if self._experts % n == 0 and ranks_a_stage % n == 0] or [1]
+        slots = self._experts + self.base.redundant_experts if self._experts else 0
+        return [n for n in range(1, slots + 1) if slots % n == 0 and ranks_a_stage % n == 0] or [1]
 
     @property
     def expert_degree(self) -> int:
@@ -83,6 +86,10 @@ class Choices:
         idle = dict(self._resolved.unused)
         if not self._experts:
             idle |= dict.fromkeys(["routing", "recorded"], "the model has no experts")
+            return idle
+        idle.pop("dispatch_dtype", None)  # only that value of it has none
+        if self.base.forced_routing:
+            idle |= dict.fromkeys(["routing", "recorded"], "forced_routing decides it")
         elif self._replays:
             idle["routing"] = "the recorded routing has its own"
         elif self.recording_refusal:
@@ -105,7 +112,8 @@ class Choices:
 
     @property
     def _replays(self) -> bool:
-        return bool(self.values.get("recorded") and self._experts and not self.recording_refusal)
+        is_ruled_out = self.recording_refusal or self.base.forced_routing
+        return bool(self.values.get("recorded") and self._experts and not is_ruled_out)
 
     @property
     def _lengths(self) -> list[int] | None:
@@ -128,6 +136,8 @@ class Choices:
     @functools.cached_property
     def _resolved(self) -> Resolved:
         settings = {name: value for name, value in self.values.items() if name in Config.model_fields}
+        if settings["dispatch_dtype"] == AS_DTYPE:
+            settings["dispatch_dtype"] = None
         fills_a_stage = self.expert_degree * settings["pipeline_parallel_degree"] == settings["ranks"]
         if settings[EXPERT_DEGREE] is not None or not fills_a_stage:  # else it stays open, and grows with the ranks
             settings[EXPERT_DEGREE] = self.expert_degree

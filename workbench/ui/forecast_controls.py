@@ -15,7 +15,7 @@ from workbench.forecasting.scenario import filling
 from workbench.forecasting.shapes import architecture_of
 from workbench.results.run import RunRecord
 from workbench.ui import shell
-from workbench.ui.forecast_choices import EXPERT_DEGREE, LENGTHS, Choices
+from workbench.ui.forecast_choices import AS_DTYPE, EXPERT_DEGREE, LENGTHS, Choices
 
 
 def _powers_of_two(least: int, most: int) -> list[int]:
@@ -28,11 +28,12 @@ _SLIDERS: dict[str, list[Any]] = {
     "micro_batches": _powers_of_two(1, 256),
     "tensor_parallel_degree": _powers_of_two(1, 8),
     "pipeline_parallel_degree": _powers_of_two(1, 64),
+    "virtual_pp_degree": [1, 2, 3, 4, 6, 8],
     EXPERT_DEGREE: [],  # the model and the ranks decide them
     **dict.fromkeys(LENGTHS, _powers_of_two(8, 32768)),
     "routing": [1, 1.25, 1.5, 2, 3, 4, 6, 8],  # the busiest expert's load over the mean
 }
-_MENUS = ("hardware", "model", "dtype", "dispatch", "overlap", "sharding")
+_MENUS = ("hardware", "model", "dtype", "dispatch", "dispatch_dtype", "overlap", "sharding", "recompute_granularity")
 _SWITCHES = ("sequence_parallel", "recompute", "lora", "precompute_reference", "share_prompt")
 _OWN_LABELS = {
     "hardware": "Hardware",
@@ -48,7 +49,7 @@ _CONSTRAINING_NOTHING = {"pairs_per_step", "micro_batches", "routing", "recorded
 def first_choices(base: Config, hardware: HardwareLike, recording: RunRecord | None) -> Choices:
     """The values are in the order of their controls on screen."""
     name = load_hardware(hardware).name
-    start = dict(base) | {"hardware": name, "routing": 1}
+    start = dict(base) | {"hardware": name, "routing": 1, "dispatch_dtype": base.dispatch_dtype or AS_DTYPE}
     if base.dual_batch_overlap:
         start["overlap"] = "halves"
     if "data" not in base.model_fields_set:
@@ -117,8 +118,8 @@ class ForecastControls(widgets.HBox):
             "model": list(SHAPES),
             "dtype": ["float32", "bfloat16"],
             "dispatch": forecastable(),
-            "overlap": Config.choices("overlap"),
-            "sharding": ["none", "stage1"],
+            "dispatch_dtype": [AS_DTYPE, *(Config.choices("dispatch_dtype") or ())],
+            **{name: Config.choices(name) for name in ("overlap", "sharding", "recompute_granularity")},
         }
         return list(dict.fromkeys([*menus.get(name, [False, True]), *self._seen[name]]))
 

@@ -13,7 +13,7 @@ from workbench.results.run import PHASES
 from workbench.rules import Resolved
 from workbench.ui import markup
 
-_COLOURS = palette.COLOURS | {"weights": palette.BLUE, "activations": palette.ORANGE, "runtime": palette.GREY}
+_COLOURS = palette.COLOURS | palette.MEMORY
 
 
 def summary_html(scenario: Scenario, resolved: Resolved) -> str:

@@ -20,6 +20,15 @@ def _seconds(name: str) -> Callable[[Row], str]:
     return lambda row: amount(row[name], "seconds")
 
 
+def _has_nodes(row: Row) -> bool:
+    return (row.get("ranks_per_node") or 1) > 1
+
+
+def _sent(row: Row) -> str:
+    sent = amount(row["bytes_sent"], "bytes")
+    return f"{sent}, {amount(row['bytes_between_nodes'], 'bytes')} between nodes" if _has_nodes(row) else sent
+
+
 def _speedup(row: Row) -> str:
     has_interval = row["speedup_low"] < row["speedup_high"]  # the baseline has none, and nor have too few rounds
     interval = f" [{row['speedup_low']:.2f}, {row['speedup_high']:.2f}]" if has_interval else ""
@@ -39,7 +48,7 @@ _JUDGEMENT: Columns = {"Speed-up [95%]": _speedup, "Verdict": _verdict}
 _COLUMNS: dict[Kind, Columns] = {
     "dispatch": {
         "Dispatcher": lambda row: row["dispatch"],
-        "Sent, counted": _bytes("bytes_sent"),
+        "Sent, counted": _sent,
         "By the formula": _bytes("formula_bytes"),
         "Routing, counted": _bytes("routing_bytes"),
         "Dropped / padding": lambda row: f"{digits(row['dropped'])} / {digits(row['padding'])}",
@@ -68,7 +77,14 @@ def _heading(kind: Kind, row: Row) -> str:
     shape = f"top-{row['top_k']}, {row['tokens']:,} tokens, hidden {row['hidden']}"
     if row.get("dtype", "float32") != "float32":
         shape += f", {row['dtype']}"
-    return f"{shape}, {row['ranks']} ranks, {link}; times {basis}"
+    if _text(row.get("dispatch_dtype")):
+        shape += f", {row['dispatch_dtype']} dispatch"
+    ranks = f"{row['ranks']} ranks"
+    if _has_nodes(row):
+        ranks += f" in nodes of {row['ranks_per_node']}"
+    if row.get("expert_placement") == "balanced":
+        ranks += ", balanced"
+    return f"{shape}, {ranks}, {link}; times {basis}"
 
 
 def sweep_table_html(sweep: Sweep) -> str:

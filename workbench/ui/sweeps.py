@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 
 from workbench.api.results import Run, load
-from workbench.catalog.dispatchers import DISPATCHERS
+from workbench.catalog.dispatchers import DISPATCHERS, comparable
 from workbench.catalog.kernels import KERNEL_OF_TOGGLE
 from workbench.config.text import parse_axis, parse_value
 from workbench.errors import InputError
@@ -21,6 +21,10 @@ from workbench.ui.shell import row, set_idle, styled
 from workbench.ui.sweep_tool import Arguments, SweepTool
 
 _WHOLE_LABEL = {"description_width": "initial"}
+_EXAMPLES = {
+    "dtype": "float32", "dispatch_dtype": "such as float8", "ranks_per_node": "1",
+    "expert_placement": "or balanced", "redundant_experts": "0",
+}  # fmt: skip
 
 
 class _Tick(widgets.Checkbox):
@@ -98,15 +102,20 @@ class DispatchSweep(SweepTool):
             "ranks": _text_box("Ranks", "2"),
             "link": _text_box("Link", "1GbE"),
             "dtype": _text_box("Number type"),
+            "dispatch_dtype": _text_box("Dispatch type"),
+            "ranks_per_node": _text_box("Ranks a node"),
+            "expert_placement": _text_box("Placement"),
         }
         self.fixed = {
             "experts": _text_box("Experts"),
             "expert_width": _text_box("Expert width"),
             "capacity_factor": _text_box("Capacity factor"),
+            "redundant_experts": _text_box("Extra copies"),
             "rounds": _text_box("Rounds", "8"),
         }
         # At first, the built-in dispatchers that have no setting of their own.
-        ticked = [name for name, dispatcher in DISPATCHERS.items() if not (dispatcher.reads or dispatcher.user_code)]
+        usual = {name: DISPATCHERS[name] for name in comparable(with_nodes=False)}
+        ticked = [name for name, dispatcher in usual.items() if not (dispatcher.reads or dispatcher.user_code)]
         self.dispatchers = row(*_ticks(DISPATCHERS, ticked))
         self._recording = _Recording.of(recorded) if recorded else None
         self.routing = widgets.Dropdown(options=self._routings(), description="Routing", style=_WHOLE_LABEL)
@@ -142,7 +151,10 @@ class DispatchSweep(SweepTool):
         defaults = (replayed.shape | {"tokens": "all recorded"}) if replayed else USUAL
         for name in USUAL:
             boxes[name].placeholder = str(defaults[name]).strip("[]")
-        boxes["dtype"].placeholder = "float32"
+        for name, example in _EXAMPLES.items():
+            boxes[name].placeholder = example
+        is_balanced = "balanced" in boxes["expert_placement"].value
+        set_idle(boxes["redundant_experts"], None if is_balanced else "no placement is balanced")
         for name in ("top_k", "experts"):
             set_idle(boxes[name], "the recording has its own" if replayed else None)
         set_idle(self.skew, None if self.routing.value == "skewed" else "the routing is not skewed")

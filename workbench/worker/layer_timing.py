@@ -14,7 +14,8 @@ from workbench.model.moe import Moe
 from workbench.parallel import tape as tapes
 from workbench.parallel.exchange import Exchange
 from workbench.parallel.experts import ExpertParallel
-from workbench.training.parameters import make_buckets
+from workbench.training.memory import Buffers
+from workbench.training.parameters import Parameters
 from workbench.training.task import Task
 
 
@@ -22,8 +23,7 @@ def time_layer(job: protocol.TimeLayer, task: Task) -> None:
     comm = task.comm
     moe = Moe(ops.select(task.config), "layer", task.model)
     layer = ExpertParallel(moe, comm["expert"], task.config, observe=lambda _: None)
-    for bucket in make_buckets(weights_of(moe.experts), comm, sharded=False, dtype=task.config.dtype):
-        bucket.load(task.reader())
+    Parameters(weights_of(moe.experts), comm, task.config, Buffers(), trains=True).load(task.reader())
     draws = job.routing[:, comm.rank].astype(np.int64)  # [draws, tokens, top_k]
     generator = np.random.default_rng(comm.rank)
     hidden = generator.random((draws.shape[1], task.model.hidden), np.float32)

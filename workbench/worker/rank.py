@@ -134,4 +134,4 @@ class Rank:
             wire = Wire(between, inside, c.ranks_per_node or 1, self.engine.rank if self.engine else 0)
         clock = _synchronised_clock if self._on_gpu else time.monotonic
         comm = Communicator(self.engine, grid_of(c), wire, self.pulse, clock)
-        return Task(c, setup.architecture, setup.weight_files, comm, self._emit, self._stop)
+        return Task(c, setup.architecture, setup.weight_files, comm, self._emit, self._stop, setup.placement)

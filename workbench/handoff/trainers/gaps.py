@@ -82,7 +82,7 @@ GAPS = (
     Gap("precision is decided by `dtype` alone",
         "fp16_opt_level amp_* scale_loss tf32 upcast_* bnb_4bit_* use_bnb_nested_quant quantization_* "
         "double_quantization", mathematics=False),
-    Gap("`recompute` is on or off for whole layers, and nothing is offloaded",
+    Gap("`recompute` is the same for all layers, and nothing is offloaded",
         "recompute_* *_recompute* *_checkpointing_kwargs use_reentrant_gc *offload* *release_grads "
         "torch_empty_cache_steps loss_subbatch_* precompute_ref_batch_size use_cache", mathematics=False),
     Gap("the workbench has its own kernels; see docs/kernels.md",

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Set
 
+from workbench.config import Config
 from workbench.errors import refuse, suggest
 from workbench.files import user_path
 from workbench.handoff.trainers import method, model, schedule, sizes
@@ -76,10 +77,6 @@ def _read_paddleformers(reader: Reader) -> None:
     sizes.read_prompt_length(reader, "max_prompt_len")
     _read_fixed_lora_alpha(reader)
     model.read_attention(reader, reader.spelling("_attn_implementation", "attn_impl"))
-    if "recompute" not in reader.values and (granularity := reader.text("recompute_granularity").lower()):
-        reader.carry("recompute_granularity", "recompute", granularity == "full")
-        if granularity != "full":
-            reader.note("recompute_granularity", "`recompute` is for whole layers, and is off", mathematics=False)
     if dispatcher := reader.text("moe_token_dispatcher_type"):
         if dispatcher not in _DISPATCHERS:
             raise refuse("moe_token_dispatcher_type", dispatcher, f"should be {' or '.join(_DISPATCHERS)}")
@@ -199,19 +196,44 @@ def _read_sharding(reader: Reader) -> None:
     options = ["stage1"] if value is True else str(value or "none").lower().split()
     if options == ["none"] or "sharding" in reader.changes:
         return
-    if not {"stage1", "stage2", "stage3"} & set(options):
+    if not (stages := {"stage1", "stage2", "stage3"} & set(options)):
         raise refuse("sharding", value, "should be stage1, stage2 or stage3")
     if sizes.data_ranks(reader) == 1:
         if "sharding" in reader.values:
             reader.note("sharding", "there is one data-parallel rank; set ranks to keep it", mathematics=False)
         return
-    reader.carry("sharding", "sharding", "stage1")
-    if options != ["stage1"]:
-        reader.note("sharding", "stage1 stands in for it, and splits only the optimizer's state", mathematics=False)
+    reader.carry("sharding", "sharding", max(stages))
+    if set(options) - stages:
+        reader.note("sharding", "only its stage is carried over, and nothing is offloaded", mathematics=False)
+
+
+def _read_virtual_stages(reader: Reader) -> None:
+    key = reader.spelling("virtual_pp_degree", "virtual_pipeline_model_parallel_size")
+    chunks = reader.count(key) or 1
+    stages = int(reader.setting("pipeline_parallel_degree"))
+    if chunks > 1 and int(reader.setting("micro_batches")) % stages:
+        reader.note(key, f"needs micro_batches to be a multiple of the {stages} stages here", mathematics=False)
+    elif chunks > 1:
+        reader.carry(key, "virtual_pp_degree", chunks)
+
+
+def _read_recomputation(reader: Reader) -> None:
+    """PaddleFormers has no `recompute`: there the granularity turns it on."""
+    if not (granularity := reader.text("recompute_granularity").lower()):
+        return
+    is_known = granularity in (Config.choices("recompute_granularity") or ())
+    if reader.trainer is PADDLEFORMERS and "recompute" not in reader.values:
+        reader.carry("recompute_granularity", "recompute", is_known)
+    if not is_known:
+        reader.note("recompute_granularity", "the choices here are full, full_attn and core_attn", mathematics=False)
+    elif granularity != "full":
+        reader.carry("recompute_granularity", "recompute_granularity", granularity)
 
 
 def _read_training(reader: Reader) -> None:
     _read_sharding(reader)
+    _read_virtual_stages(reader)
+    _read_recomputation(reader)
     schedule.read_steps(reader)
     schedule.read_schedule(reader, math.floor)
     reader.carry("ref_model_update_steps", "ref_model_update_steps", reader.count("ref_model_update_steps"))
