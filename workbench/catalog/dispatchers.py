@@ -17,6 +17,7 @@ class Dispatcher:
     reads: tuple[str, ...] = ()  # of the settings that only some dispatchers read
     user_code: UserCode | None = None
     needs_nodes: bool = False  # without them it is another's equal, and is left out where all are compared
+    levels_work: bool = False  # every rank runs as many rows, however skewed the routing
 
 
 def _allgather(traffic: Traffic) -> None:
@@ -91,6 +92,7 @@ DISPATCHERS: dict[str, Dispatcher] = {
         "2E⌈fTk/E⌉H(W−1)/W",
         _alltoall_padded,
         reads=("capacity_factor",),
+        levels_work=True,
     ),
     "two_hop": Dispatcher(
         "A token crosses once to each node that holds any of its experts, and fans out inside it.",

@@ -28,10 +28,11 @@ def _resized(base: Config, ranks: int) -> Config:
 def _figures(scenario: Scenario, base: Config, ranks: int, **changes: Any) -> Iterator[dict[str, Any]]:
     """One row, or none if the configuration is impossible, or its dispatcher only repeats another there."""
     try:
-        steps = list(scenario.steps(scenario.resolve(_resized(base, ranks).replace(**changes))))
+        resolved = scenario.resolve(_resized(base, ranks).replace(**changes))
+        if DISPATCHERS[resolved.config.dispatch].needs_nodes and not has_two_hops(resolved.config):
+            return
+        steps = list(scenario.steps(resolved))
     except ImpossibleError:
-        return
-    if DISPATCHERS[steps[0].c.dispatch].needs_nodes and not has_two_hops(steps[0].c):
         return
     seconds = sum(step.seconds for step in steps)
     yield {

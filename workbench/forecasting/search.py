@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from workbench.catalog.dispatchers import forecastable
+from workbench.catalog.dispatchers import DISPATCHERS, forecastable
 from workbench.config import Config
 from workbench.config.config import OVERLAP_NAMES
 from workbench.errors import ConfigError, impossible
@@ -24,7 +24,7 @@ REFINED = 8
 FIRST_DISPATCHER = "alltoallv_dedup"
 """Grids are first compared under it, since it sends few bytes at any top-k and any number of ranks.
 
-Those whose experts span nodes are compared under its twin with two hops.
+Those whose experts span nodes are compared under a dispatcher that is made for nodes.
 """
 MOST_VIRTUAL_STAGES = 4
 MICRO_BATCHES_A_STAGE = 8
@@ -128,9 +128,9 @@ class _Search:
             if not self.base.model_fields_set.intersection(OVERLAP_NAMES):
                 options["overlap"] = ["none", "paired", "halves"]
             if self.base.capacity_factor is None:
-                with_nodes = has_two_hops(self._resolved(grid).config)
-                first = "two_hop" if with_nodes else FIRST_DISPATCHER
-                options["dispatch"] = list(dict.fromkeys([first, *forecastable(with_nodes=with_nodes)]))
+                names = forecastable(with_nodes=has_two_hops(self._resolved(grid).config))
+                first = next((name for name in names if DISPATCHERS[name].needs_nodes), FIRST_DISPATCHER)
+                options["dispatch"] = list(dict.fromkeys([first, *names]))
         return self._free(options)
 
     def trial(self, settings: Settings) -> _Trial:
@@ -151,7 +151,7 @@ class _Search:
         start = grid | {name: values[0] for name, values in options.items()}
         *fewer, most = [start | {"micro_batches": n} for n in options.get("micro_batches", [])] or [start]
         if self.trial(most).excess:
-            thrifty: list[Settings] = [{}, {"recompute": True}, {"recompute": True, "sharding": "stage3"}]
+            thrifty: list[Settings] = [{"recompute": True}, {"recompute": True, "sharding": "stage3"}]
             guesses = [most | {name: value for name, value in own.items() if name in options} for own in thrifty]
             return next((guess for guess in guesses if not self.trial(guess).excess), guesses[-1])
         least = MICRO_BATCHES_A_STAGE * (self._resolved(grid).grid.pipeline - 1)

@@ -103,7 +103,7 @@ def placement(study: StudyRecord) -> pd.DataFrame:
 
 
 def _placement(run: RunRecord, ranks: int, ranks_per_node: int, redundant: int) -> pd.DataFrame:
-    trial = try_placement(Recording.of(run), ranks, math.gcd(ranks, ranks_per_node), redundant)
+    trial = try_placement(Recording.of(run), ranks, ranks_per_node, redundant)
     return pd.DataFrame(trial._asdict(), pd.RangeIndex(1, ranks + 1, name="place"))
 
 

@@ -237,10 +237,8 @@ class _NarrowWalk(_Walk):
             self.agrees_to = step
 
     def _tolerance(self, quantity: str) -> float:
-        if self._is_exact and quantity in (
-            "gradient 2",
-            "first moment",
-        ):  # from equal weights, as the first gradient is
+        # These then come from equal weights, as the first gradient does.
+        if self._is_exact and quantity in ("gradient 2", "first moment"):
             return self.tolerances["gradient 1"]
         return super()._tolerance(quantity)
 

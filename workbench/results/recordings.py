@@ -15,6 +15,7 @@ from workbench.files import user_path
 from workbench.results import store
 from workbench.results.run import RunRecord, last_recording
 from workbench.rules import grid_of
+from workbench.topology.grid import Grid
 from workbench.topology.placement import Placement, place
 
 _ADVICE = "give contiguous, or a run of this model with record_routing=True or its folder"
@@ -102,12 +103,13 @@ def try_placement(recording: Recording, ranks: int, ranks_per_node: int = 1, red
     steps = np.unique(recording.steps)
     unseen_steps = steps[len(steps) // 2 :]
     in_order = Placement(np.arange(recording.experts), ranks)
+    local = Grid(ranks, expert=ranks, node=ranks_per_node).local
     loads = []
     for layer in np.unique(recording.layers):
         chosen = recording.chosen[recording.layers == layer]
         step_of = recording.steps[recording.layers == layer]
         seen = chosen[step_of < unseen_steps[0]]
-        placed = place(seen, recording.experts, ranks, ranks_per_node=ranks_per_node, redundant=redundant)
+        placed = place(seen, recording.experts, ranks, ranks_per_node=local, redundant=redundant)
         loads += [[each.rank_loads(chosen[step_of == step]) for each in (in_order, placed)] for step in unseen_steps]
     busiest_first: Array = -np.sort(-np.array(loads), axis=2)  # [steps and layers, 2, ranks]
     return Trial(*(busiest_first / busiest_first.mean(axis=2, keepdims=True)).mean(axis=0))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.catalog.dispatchers import DISPATCHERS
 from workbench.results.recordings import Recording, has_two_steps, try_placement
 from workbench.results.run import RunRecord
 
@@ -40,9 +41,10 @@ def skew_of(run: RunRecord) -> Skew | None:
     ranks = run.config.get("expert_parallel_degree") or 1
     if run.status != "ok" or ranks == 1 or "placement" in run.arrays or not has_two_steps(run):
         return None
-    if run.config["dispatch"] == "alltoall_padded" or run.vectors("steps")["warm_up"].all():  # which levels the work
+    dispatcher = DISPATCHERS.get(run.config["dispatch"])  # a registered one may be unknown here
+    if (dispatcher and dispatcher.levels_work) or run.vectors("steps")["warm_up"].all():
         return None
     if (waiting := waiting_for_experts(run)) < LEAST_WAITING:
         return None
-    trial = try_placement(Recording.of(run), ranks, int(np.gcd(ranks, run.config.get("ranks_per_node") or 1)))
+    trial = try_placement(Recording.of(run), ranks, run.config.get("ranks_per_node") or 1)
     return Skew(waiting, trial.contiguous[0], trial.placed[0]) if trial.contiguous[0] > 1 + LEAST_EXCESS else None
