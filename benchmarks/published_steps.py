@@ -27,6 +27,7 @@ from workbench.errors import InputError
 from workbench.forecasting.batches import Batches, Pairs
 from workbench.forecasting.hardware import Hardware, load_hardware
 from workbench.forecasting.parts import Part, Recomputed
+from workbench.forecasting.ranks import Ranks
 from workbench.forecasting.routing import SKEWED, Skewed
 from workbench.forecasting.step import Step
 from workbench.forecasting.walk import Walk
@@ -144,8 +145,8 @@ class _Sequences(Pairs):
 
     pieces: int = 1
 
-    def batches(self, c: Config, window: int | None = None) -> Batches:
-        own = super().batches(c, window)
+    def batches(self, c: Config, ranks: Ranks, window: int | None = None) -> Batches:
+        own = super().batches(c, ranks, window)
         return own if window else own._replace(visible_scores=own.visible_scores * self.pieces)
 
 

@@ -342,7 +342,7 @@ def test_only_the_end_stages_exchange_the_gradient_of_tied_embeddings(ranks_per_
 
 
 def test_the_search_times_a_layout_as_its_forecast_does():
-    base = DENSE.replace(tensor_parallel_degree=2, pipeline_parallel_degree=2, lora=True)
+    base = DENSE.replace(tensor_parallel_degree=2, pipeline_parallel_degree=2, lora=True, micro_batches=8)
     state = search._Search(base, Scenario("h100"))
     (grid,) = state.grids()
     for on in (False, True):

@@ -14,7 +14,7 @@ import numpy as np
 from workbench.arrays import Array
 from workbench.config import Config
 from workbench.data.schedule import halves
-from workbench.rules import grid_of
+from workbench.forecasting.ranks import Ranks
 
 
 class Batches(NamedTuple):
@@ -43,10 +43,26 @@ class Pairs:
     def responses(self) -> Array:
         return self.lengths[:, 1:]
 
-    def batches(self, c: Config, window: int | None = None) -> Batches:
+    def deal_alike(self, data_ranks: int) -> bool:
+        """Whether all those ranks get the same."""
+        are_equal = not (np.ptp(self.lengths, axis=0).any() or np.ptp(self.context))
+        return are_equal and len(self.lengths) % data_ranks == 0
+
+    def batches(self, c: Config, ranks: Ranks, window: int | None = None) -> Batches:
         """A sliding `window` changes only the visible scores."""
-        grid = grid_of(c)
-        return _pack(self, (grid.data, c.micro_batches, halves(c)), grid.tensor, c.share_prompt, c.packing, window)
+        grid = ranks.grid
+        data_ranks = ranks.of_a_stage // grid.tensor
+        pairs = _of_the_first(self, data_ranks, grid.data)
+        return _pack(pairs, (data_ranks, c.micro_batches, halves(c)), grid.tensor, c.share_prompt, c.packing, window)
+
+
+@functools.lru_cache(maxsize=64)
+def _of_the_first(pairs: Pairs, count: int, data_ranks: int) -> Pairs:
+    """The pairs of the first `count` data ranks. Dealt among those alone, each goes where it went."""
+    if count == data_ranks:
+        return pairs
+    is_theirs = _deal(pairs, (data_ranks,)) < count
+    return Pairs(pairs.lengths[is_theirs], np.broadcast_to(pairs.context, len(is_theirs))[is_theirs])
 
 
 def _position_in(group: Array) -> Array:

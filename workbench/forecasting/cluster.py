@@ -17,9 +17,10 @@ from workbench.files import user_path
 from workbench.forecasting import nccl_tests
 from workbench.forecasting.fitting import fit_collectives, read_timings, rounded
 from workbench.forecasting.hardware import SHIPPED, Hardware, HardwareLike, Network, Spread, load_hardware
+from workbench.forecasting.ranks import Ranks
 from workbench.forecasting.record import config_of
 from workbench.forecasting.scenario import Scenario
-from workbench.forecasting.transfers import Call, group_along
+from workbench.forecasting.transfers import Call
 from workbench.results.phrases import counted, listed
 from workbench.results.run import RunRecord
 from workbench.results.timing import timing_of_training
@@ -124,7 +125,7 @@ def _fit_network(hardware: Hardware, tests: Sequence[nccl_tests.Test]) -> tuple[
     config = Config()
     calls = []
     for test in tests:
-        group = group_along(Grid(test.ranks), max(test.ranks // test.hosts, 1), "world")
+        group = Ranks.all(Grid(test.ranks), max(test.ranks // test.hosts, 1)).group("world")
         calls += [Call("gradients", test.op or "", group, sent / (test.ranks - 1), 1) for sent in test.sent]
     measured = np.concatenate([test.seconds for test in tests])
 

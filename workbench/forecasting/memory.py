@@ -1,15 +1,64 @@
 """What each rank holds at a step's peak, by kind. Arrays are by rank."""
 
+import functools
+
 import numpy as np
 
 from workbench.arrays import Array
 from workbench.catalog.cost import Amount
-from workbench.forecasting.state import Bucket
+from workbench.forecasting.state import Bucket, buckets_of
 from workbench.forecasting.walk import Walk
+from workbench.results.run import MEMORY_KINDS
+from workbench.rules import needs_reference
 from workbench.topology.grid import extra_forwards
 
 
-def state_bytes(walk: Walk, buckets: list[Bucket], *, has_own_reference: bool) -> dict[str, Amount]:
+class Footprint:
+    """A step's memory alone, which takes a fraction as long to model as its time."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self.hardware = walk.hardware
+        self.c = c = walk.c
+        self._buckets = list(buckets_of(walk))
+        self._runs_reference = needs_reference(c) and not c.precompute_reference
+        self._has_own_reference = self._runs_reference and not c.lora
+
+        # How many times the largest micro-batch goes into the step: `c.micro_batches` if all are equal, else fewer.
+        # Dividing a step's time or memory by it gives the largest one's.
+        tokens = walk.batches.tokens.reshape(len(walk.batches.tokens), c.micro_batches, -1).sum(axis=2)
+        self._effective_micro_batches = walk.ranks.on_every_stage(tokens.sum(axis=1) / tokens.max(axis=1))
+
+    @functools.cached_property
+    def memory(self) -> dict[str, Array]:
+        """Bytes by kind, at the peak."""
+        activations = _activation_bytes(self.walk, self._effective_micro_batches)
+        found = _state_bytes(self.walk, self._buckets, has_own_reference=self._has_own_reference)
+        found |= {"activations": activations * self.hardware.activation_factor, "runtime": self.hardware.idle_bytes}
+        return {kind: np.broadcast_to(found[kind], len(self.walk.ranks)) for kind in (*MEMORY_KINDS, "runtime")}
+
+    @property
+    def peak_memory(self) -> Array:
+        return np.sum(list(self.memory.values()), axis=0)
+
+    @property
+    def memory_limit(self) -> float:
+        """Bytes, of one rank. On CPUs, the ranks of a machine share its memory.
+
+        A machine is a node if `ranks_per_node` describes a cluster. Otherwise the ranks are spread over `hosts`, or
+        all are on this one.
+        """
+        if self.hardware.device != "cpu":
+            return self.hardware.memory_bytes
+        per_node = self.c.ranks_per_node or 1
+        return self.hardware.memory_bytes / (per_node if per_node > 1 else self.c.ranks_per_host)
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.peak_memory.max() <= self.memory_limit)
+
+
+def _state_bytes(walk: Walk, buckets: list[Bucket], *, has_own_reference: bool) -> dict[str, Amount]:
     """Of all but the activations, as `training.parameters` allocates it."""
     c = walk.c
 
@@ -45,11 +94,11 @@ def _buffer_bytes(walk: Walk, buckets: list[Bucket], has_own_reference: bool) ->
     return outside + 2 * largest_layer
 
 
-def activation_bytes(walk: Walk, micro_batches: Array) -> Array:
+def _activation_bytes(walk: Walk, micro_batches: Array) -> Array:
     """`micro_batches` is how many times the largest one goes into the step."""
     grid = walk.grid
     ahead = np.array([extra_forwards(stage, grid.pipeline, grid.virtual) for stage in range(grid.pipeline)])
-    in_flight = np.minimum((ahead[walk.stage] + 1) / grid.virtual / micro_batches, 1)  # as a share of the step
+    in_flight = np.minimum((ahead[walk.ranks.stage] + 1) / grid.virtual / micro_batches, 1)  # as a share of the step
     kept = sum(part.count * (part.kept_bytes - part.recomputed.freed_bytes) for part in walk.parts)
     made_again = np.max([np.where(part.count > 0, part.recomputed.made_bytes, 0) for part in walk.parts], axis=0)
     return kept * in_flight + made_again / micro_batches

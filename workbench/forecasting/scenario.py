@@ -175,8 +175,14 @@ class Scenario:
             return StepsOfPairs(steps, f"the data's first steps, at an assumed {BYTES_PER_TOKEN} bytes a token")
         return _equal_pairs(c, filling(c), ", which fills max_seq_len")
 
-    def steps(self, resolved: Resolved, **changes: Any) -> Iterator[Step]:
-        """`changes` are made to the effective values, unchecked: the search makes thousands."""
+    def steps(self, resolved: Resolved) -> Iterator[Step]:
+        return map(Step, self.walks(resolved))
+
+    def walks(self, resolved: Resolved, *, sampled: bool = False, **changes: Any) -> Iterator[Walk]:
+        """`changes` are made to the effective values, unchecked: the search makes thousands.
+
+        Those that are `sampled` have only a `Ranks.sample`, so their totals over ranks mean nothing.
+        """
         c = resolved.config.model_copy(update=changes)
         model = resolved.architecture
         routing = self.routing(model, c.forced_routing)
@@ -184,7 +190,7 @@ class Scenario:
         if c.expert_placement != "contiguous":
             placement = placement_for(c, model, self._read_recording(c.expert_placement))
         for number, pairs in enumerate(self.pairs(resolved).steps, 1):
-            yield Step(Walk(c, model, self.hardware, pairs, routing, number, placement))
+            yield Walk(c, model, self.hardware, pairs, routing, number, placement, sampled=sampled)
 
     def cautions(self, resolved: Resolved) -> Iterator[str]:
         """What limits a forecast of this configuration, or looks like a mistake in it."""

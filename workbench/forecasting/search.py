@@ -1,5 +1,6 @@
 """The best layout for a number of devices."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -12,9 +13,11 @@ from workbench.catalog.dispatchers import DISPATCHERS, forecastable
 from workbench.config import Config
 from workbench.config.config import OVERLAP_NAMES
 from workbench.errors import ConfigError, ImpossibleError, impossible
+from workbench.forecasting.memory import Footprint
 from workbench.forecasting.record import modelled
 from workbench.forecasting.scenario import Scenario
 from workbench.forecasting.shapes import architecture_of
+from workbench.forecasting.step import Step
 from workbench.results.phrases import amount, between
 from workbench.results.run import RunRecord
 from workbench.results.statistics import is_tie
@@ -46,7 +49,7 @@ class Choice(NamedTuple):
 
 class _Trial(NamedTuple):
     excess: float  # bytes over the memory limit, so that what fits sorts first
-    seconds: float
+    seconds: float  # infinite if it does not fit
 
 
 def divisors(number: int, most: int) -> list[int]:
@@ -162,16 +165,46 @@ class _Search:
         return start
 
     def trial(self, settings: Settings) -> _Trial:
+        """On a sample of the ranks."""
         if (key := tuple(sorted(settings.items()))) not in self.trials:
-            changes = {name: value for name, value in settings.items() if name not in GRID}
-            if changes.get("sequence_parallel"):  # as `rules.resolve` would, which is too slow to call for each trial
-                changes["partial_send_recv"] = False
-            if "overlap" in changes:  # likewise
-                changes["dual_batch_overlap"] = changes["overlap"] == "halves"
-            steps = list(self.scenario.steps(self._resolved(settings), **changes))
-            excess = max(0, *(step.peak_memory.max() - step.memory_limit for step in steps))
-            self.trials[key] = _Trial(float(excess), statistics.fmean(step.seconds for step in steps))
+            self.trials[key] = self._model(settings, sampled=True)
         return self.trials[key]
+
+    def whole_trial(self, settings: Settings) -> _Trial:
+        """As on all the ranks."""
+        resolved = self._resolved(settings)
+        is_sample_exact = all(pairs.deal_alike(resolved.grid.data) for pairs in self.scenario.pairs(resolved).steps)
+        return self.trial(settings) if is_sample_exact else self._model(settings, sampled=False)
+
+    def _model(self, settings: Settings, *, sampled: bool) -> _Trial:
+        changes = {name: value for name, value in settings.items() if name not in GRID}
+        if changes.get("sequence_parallel"):  # as `rules.resolve` would, which is too slow to call for each trial
+            changes["partial_send_recv"] = False
+        if "overlap" in changes:  # likewise
+            changes["dual_batch_overlap"] = changes["overlap"] == "halves"
+        walks = list(self.scenario.walks(self._resolved(settings), sampled=sampled, **changes))
+        excess = max(held.peak_memory.max() - held.memory_limit for held in map(Footprint, walks))
+        if excess > 0:
+            return _Trial(float(excess), math.inf)
+        return _Trial(0.0, statistics.fmean(Step(walk).seconds for walk in walks))
+
+    def first_guesses(self) -> list[Settings]:
+        """For each grid, but that a tensor group which has left its node is only widened while that helps."""
+        guesses = []
+        by_other_degrees = collections.defaultdict(list)
+        for grid in self.grids():
+            shape = self._resolved(grid).grid
+            by_other_degrees[shape.pipeline, shape.expert].append(grid)
+        for widening in by_other_degrees.values():
+            best = _Trial(math.inf, math.inf)
+            for grid in widening:
+                guesses.append(self.first_guess(grid))
+                trial = self.trial(guesses[-1])
+                shape = self._resolved(grid).grid
+                if shape.tensor > shape.node and not best.excess and trial > best:
+                    break
+                best = min(best, trial)
+        return guesses
 
     def first_guess(self, grid: Settings) -> Settings:
         """The fewest micro-batches that fit and keep a pipeline busy; or else the most, with what saves memory."""
@@ -195,7 +228,7 @@ class _Search:
         c = self._resolved(settings).config.model_copy(update=settings)
         return c.virtual_pp_degree == 1 or c.micro_batches % c.pipeline_parallel_degree == 0
 
-    def improve(self, best: Settings) -> Settings:
+    def improve(self, best: Settings, trial: Callable[[Settings], _Trial]) -> Settings:
         """Takes the best change of one option, until none is better."""
         options = self.options(best)
         while True:
@@ -206,7 +239,7 @@ class _Search:
                 moves.append(best | {"overlap": "halves", "micro_batches": max(best["micro_batches"] // 2, 1)})
             if {"recompute", "recompute_granularity"} <= options.keys():
                 moves.append(best | {"recompute": True, "recompute_granularity": "full_attn"})
-            if (better := min([best, *filter(self._is_valid, moves)], key=self.trial)) is best:
+            if (better := min([best, *filter(self._is_valid, moves)], key=trial)) is best:
                 return best
             best = better
 
@@ -223,10 +256,12 @@ class _Search:
 def search(base: Config, scenario: Scenario, objections: Objections | None = None) -> Choice:
     """Over the settings that `base` leaves open, on its number of ranks, and only where there are no `objections`."""
     state = _Search(base, scenario, objections)
-    guesses = sorted(map(state.first_guess, state.grids()), key=state.trial)
-    best, *others = sorted(map(state.improve, guesses[:REFINED]), key=state.trial)
+    guesses = sorted(state.first_guesses(), key=state.trial)
+    best, *others = sorted((state.improve(guess, state.trial) for guess in guesses[:REFINED]), key=state.whole_trial)
+    if state.whole_trial(best).excess:  # perhaps only on a rank outside the sample
+        best = state.improve(best, state.whole_trial)
     hardware = scenario.hardware
-    if excess := state.trial(best).excess:
+    if excess := state.whole_trial(best).excess:
         problem = f"no layout fits {hardware.name}: the nearest is {amount(excess, 'bytes')} a rank over"
         fix = "more devices, bfloat16" if hardware.device == "gpu" else "fewer ranks_per_node"
         raise impossible("devices", base.ranks, f"{problem}. Try {fix}, lora=True or shorter pairs")
@@ -234,7 +269,7 @@ def search(base: Config, scenario: Scenario, objections: Objections | None = Non
     rivals = {"The next best grid": others[0]} if others else {}
     swaps = (best | {"dispatch": name} for name in state.options(best).get("dispatch", []) if name != best["dispatch"])
     if dispatchers := [settings for settings in swaps if not state.objections(settings)]:
-        rivals["The next best dispatcher"] = min(dispatchers, key=state.trial)
+        rivals["The next best dispatcher"] = min(dispatchers, key=state.whole_trial)
     chosen = scenario.resolve(state.config(best))
     winner = modelled(scenario, chosen)
     too_large = sum(trial.excess > 0 for trial in state.trials.values())

@@ -10,7 +10,8 @@ from workbench.arrays import Array
 from workbench.catalog.cost import Amount
 from workbench.config import Config
 from workbench.forecasting.parts import BucketKey, Part
-from workbench.forecasting.transfers import Call, Group, Splits, all_reduce_bytes
+from workbench.forecasting.ranks import Group
+from workbench.forecasting.transfers import Call, Splits, all_reduce_bytes
 from workbench.forecasting.walk import Walk
 
 
@@ -50,8 +51,8 @@ class Bucket:
         c = walk.c
         times = c.micro_batches if self.part and self.shards > 1 and c.sharding_stage >= 2 else 1
         if self.part and self.key.reduce_over == "replicas" and self.part.copy_pairs is not None:
-            experts = walk.group("expert")
-            splits = Splits(np.tile(self.part.copy_pairs, (c.ranks // experts.size, 1)), experts)
+            experts = walk.ranks.group("expert")
+            splits = Splits(self.part.copy_pairs, experts)
             expert_bytes = 4 * self.parameters * experts.size // (walk.model.experts + c.redundant_experts)
             yield Call("gradients", "all_to_all", experts, times * expert_bytes, times, splits, self.group.size > 1)
         if self.shards > 1:
@@ -63,9 +64,9 @@ class Bucket:
 
 def buckets_of(walk: Walk) -> Iterator[Bucket]:
     def bucket(key: BucketKey, parameters: Amount, part: Part | None, is_trained: bool) -> Bucket:
-        group = walk.group(key.reduce_over)
+        group = walk.ranks.group(key.reduce_over)
         shards = group.size if walk.c.sharding_stage >= (1 if is_trained else 3) else 1
-        return Bucket(key, np.broadcast_to(parameters, walk.c.ranks), part, group, shards, is_trained)
+        return Bucket(key, np.broadcast_to(parameters, len(walk.ranks)), part, group, shards, is_trained)
 
     for is_trained in (True, False):
         outside: dict[BucketKey, Amount] = collections.defaultdict(int)

@@ -15,13 +15,12 @@ from workbench.arrays import Array
 from workbench.catalog.cost import Amount, Work
 from workbench.catalog.losses import LOSSES
 from workbench.config import kernel_choice
-from workbench.forecasting.memory import activation_bytes, state_bytes
+from workbench.forecasting.memory import Footprint
 from workbench.forecasting.parts import Part
-from workbench.forecasting.state import buckets_of
-from workbench.forecasting.transfers import Call, Sides, Timed, all_reduce_bytes, with_durations
+from workbench.forecasting.ranks import Sides
+from workbench.forecasting.transfers import Call, Timed, all_reduce_bytes, with_durations
 from workbench.forecasting.walk import Walk
-from workbench.results.run import MEMORY_KINDS, PURPOSES
-from workbench.rules import needs_reference
+from workbench.results.run import PURPOSES
 
 _OTHER_PASS = "other"
 """The ledger's label for all outside the named passes: a coupled loss's scoring, gathering parameters, and metrics."""
@@ -62,27 +61,20 @@ def _share_of(part: Amount, whole: Amount) -> Amount:
     return part / np.maximum(whole, 1e-30)
 
 
-class Step:
+class Step(Footprint):
     """One modelled step: its `seconds`, the pipeline's `bubble_seconds` among them, and its `booked` transfers."""
 
     def __init__(self, walk: Walk) -> None:
-        self.walk = walk
-        self.hardware = hardware = walk.hardware
-        self.c = c = walk.c
+        super().__init__(walk)
+        hardware = walk.hardware
+        c = walk.c
         self.booked: list[Booked] = []
         self._is_coupled = any(LOSSES[name].coupled for name in c.losses)
-        self._runs_reference = needs_reference(c) and not c.precompute_reference
         self._done: list[_Done] = []
+        self._nothing = np.zeros(len(walk.ranks))
         self._elapsed: dict[str, Amount] = collections.defaultdict(float)  # by phase, with transfers and waiting
         self._free_backward: Amount = 0.0  # seconds of the layers' backward that hide no transfer yet
 
-        # How many times the largest micro-batch goes into the step: `c.micro_batches` if all are equal, else fewer.
-        # Dividing a step's time or memory by it gives the largest one's.
-        tokens = walk.batches.tokens.reshape(len(walk.batches.tokens), c.micro_batches, -1).sum(axis=2)
-        self._effective_micro_batches = np.tile(tokens.sum(axis=1) / tokens.max(axis=1), walk.grid.pipeline)
-
-        self._buckets = list(buckets_of(walk))
-        self._has_own_reference = self._runs_reference and not c.lora
         for part in walk.parts:
             self._add_passes(part)
         self._add_update()
@@ -104,7 +96,7 @@ class Step:
         return seconds.reshape(self.walk.grid.pipeline, -1).max(axis=1)
 
     def _compute_seconds(self, *works: Mapping[Work, Amount]) -> Array:
-        return sum((self.walk.rates.seconds(work) for work in works), np.zeros(self.c.ranks))
+        return sum((self.walk.rates.seconds(work) for work in works), self._nothing)
 
     def _in_lockstep(self, seconds: Array) -> Array:
         """The ranks of an expert group meet before and after their experts, so the slowest sets the pace."""
@@ -117,7 +109,7 @@ class Step:
     def _book(self, timed: Timed, pass_name: str, part: Part | None = None, hidden_share: Amount = 0.0) -> Amount:
         """`hidden_share` of what could be hidden is hidden. Returns the exposed seconds, over all the part's layers."""
         layers = part.layers if part else []
-        count = part.count if part else np.ones(self.c.ranks, np.int64)
+        count = part.count if part else np.ones(len(self.walk.ranks), np.int64)
         exposed: Amount = 0.0
         for call, duration in timed:
             hidden = duration.hideable * hidden_share
@@ -150,7 +142,7 @@ class Step:
             return []
         rows = walk.batches.pairs + 1  # `training.routing` adds a spare row, so that the tensor is never empty
         load_bytes = 4 * rows * walk.model.experts  # float32
-        group = walk.group("tensor")
+        group = walk.ranks.group("tensor")
         size = walk.over_batches(all_reduce_bytes(load_bytes, group))
         return [Call("routing", "all_reduce", group, size, walk.batch_count, blocks=True)]
 
@@ -273,7 +265,7 @@ class Step:
             sizes.append(score_bytes)  # the policy's
             if not self.c.precompute_reference:
                 sizes.append(score_bytes)  # the reference's
-        world = self.walk.group("world")
+        world = self.walk.ranks.group("world")
         calls = [Call("metrics", "all_reduce", world, all_reduce_bytes(size, world), 1) for size in sizes]
         self._elapsed["optimizer"] += self._book(self._timed(calls), _OTHER_PASS)
 
@@ -285,13 +277,13 @@ class Step:
         found: dict[str, dict[Work, Array]] = collections.defaultdict(dict)
         for phase, count, work in self._done:
             for kind, amount in work.items():
-                found[phase][kind] = found[phase].get(kind, np.zeros(self.c.ranks)) + count * amount
+                found[phase][kind] = found[phase].get(kind, self._nothing) + count * amount
         return dict(found)
 
     @functools.cached_property
     def phases(self) -> dict[str, Array]:
         """Seconds. Waiting is for slower ranks and for the pipeline: whatever is left of the step."""
-        nothing = np.zeros(self.c.ranks)
+        nothing = self._nothing
         found = {"reference": nothing} | {phase: self._compute_seconds(work) for phase, work in self.work.items()}
         found["communication"] = sum((row.count * row.exposed for row in self.booked), nothing)
         found["waiting"] = np.maximum(self.seconds - sum(found.values()), 0)
@@ -304,34 +296,6 @@ class Step:
         for row in self.booked:
             totals[row.call.purpose] += np.array([(side * row.count).sum() for side in row.call.sent])
         return {purpose: Sides(*totals[purpose]) for purpose in PURPOSES if purpose in totals}
-
-    @functools.cached_property
-    def memory(self) -> dict[str, Array]:
-        """Bytes by kind, at the peak."""
-        activations = activation_bytes(self.walk, self._effective_micro_batches)
-        found = state_bytes(self.walk, self._buckets, has_own_reference=self._has_own_reference)
-        found |= {"activations": activations * self.hardware.activation_factor, "runtime": self.hardware.idle_bytes}
-        return {kind: np.broadcast_to(found[kind], self.c.ranks) for kind in (*MEMORY_KINDS, "runtime")}
-
-    @property
-    def peak_memory(self) -> Array:
-        return np.sum(list(self.memory.values()), axis=0)
-
-    @property
-    def memory_limit(self) -> float:
-        """Bytes, of one rank. On CPUs, the ranks of a machine share its memory.
-
-        A machine is a node if `ranks_per_node` describes a cluster. Otherwise the ranks are spread over `hosts`, or
-        all are on this one.
-        """
-        if self.hardware.device != "cpu":
-            return self.hardware.memory_bytes
-        per_node = self.c.ranks_per_node or 1
-        return self.hardware.memory_bytes / (per_node if per_node > 1 else self.c.ranks_per_host)
-
-    @property
-    def fits(self) -> bool:
-        return bool(self.peak_memory.max() <= self.memory_limit)
 
 
 def fullest(steps: Iterable[Step]) -> Step:

@@ -43,7 +43,8 @@ def _as_json(table: str, blocks: Blocks) -> bytes:
     for block in blocks:
         rows = len(block["rank"]) if "rank" in block else 1
         for name, values in columns.items():
-            values += np.broadcast_to(np.asarray(block.get(name)), rows).tolist()
+            value = np.asarray(block.get(name))
+            values += value.tolist() if value.ndim else [value.item()] * rows
     return pydantic_core.to_json(columns)
 
 
@@ -77,7 +78,7 @@ def _transfers(steps: list[Step], *, by_layer: bool) -> Iterator[tuple[_Key, Boo
                 continue
             for layer in row.layers:
                 stage = walk.stage_of(layer)
-                yield key._replace(layer=layer), row, np.where(walk.stage == stage, 1, 0)
+                yield key._replace(layer=layer), row, np.where(walk.ranks.stage == stage, 1, 0)
 
 
 def _calls(steps: list[Step], *, by_layer: bool) -> Blocks:
@@ -104,7 +105,7 @@ def _ledger(steps: list[Step]) -> Blocks:
     for key, row, count in _transfers(steps, by_layer=True):
         call = row.call
         members = call.group.members()
-        sizes = (count * call.size)[:, None] * (call.splits.rows if call.splits else 1)
+        sizes = (count * call.size)[:, None] * (call.splits.rows() if call.splits else 1)
         total = totals.setdefault(key, np.zeros((ranks, ranks)))
         np.add.at(total, (senders, members), np.where(members == senders, 0, sizes))
     for key, total in totals.items():

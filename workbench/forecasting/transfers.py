@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,79 +13,38 @@ from workbench.catalog.dispatchers import DISPATCHERS
 from workbench.catalog.traffic import PURPOSES, Declared, Traffic
 from workbench.config import Config
 from workbench.forecasting.hardware import Hardware, Leg
+from workbench.forecasting.ranks import Group, Ranks, Sides
 from workbench.rules import grid_of
-from workbench.topology.grid import Axis, Grid
 from workbench.topology.link import parse_link
 
 _OPPOSITE = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 _RINGS = ("all_gather", "reduce_scatter", "all_reduce")
-_IN_NO_GROUP = -1  # a middle stage's ranks, along the axis "ends". They hold nothing to send along it
-
-
-class Sides(NamedTuple):
-    """A quantity for the peers on a rank's own node, and for those on other nodes."""
-
-    inside: Amount
-    between: Amount
-
-
-class Group:
-    """Whom each rank sends to."""
-
-    def __init__(self, groups: Array, group_of_rank: Array, per_node: int, peers_inside: Array) -> None:
-        self._groups = groups  # [groups, members]
-        self._group_of_rank = group_of_rank
-        self._per_node = per_node
-        self.size = groups.shape[1]
-        self.stride = int(groups[0, 1] - groups[0, 0]) if self.size > 1 else 1
-        self.peers = Sides(peers_inside, self.size - 1 - peers_inside)  # how many
-        self.leaves_nodes = bool(self.peers.between.any())
-
-    def members(self) -> Array:
-        """[ranks, members], the rank itself included."""
-        return self._groups[self._group_of_rank]
-
-    @functools.cached_property
-    def is_peer(self) -> Sides:
-        """[ranks, members]. It is large for a large group, so only uneven transfers ask for it."""
-        members = self.members()
-        own = np.arange(len(members))[:, None]
-        same_node = members // self._per_node == own // self._per_node
-        return Sides(same_node & (members != own), ~same_node)
-
-
-@functools.lru_cache(maxsize=64)
-def group_along(grid: Grid, per_node: int, axis: Axis) -> Group:
-    groups = grid.members(axis)
-    ranks = np.arange(grid.ranks)
-    group_of_rank = np.full_like(ranks, _IN_NO_GROUP)
-    group_of_rank[groups] = np.arange(len(groups))[:, None]
-    group_and_node = group_of_rank * grid.ranks + ranks // per_node  # as one number
-    _, which, how_many = np.unique(group_and_node, return_inverse=True, return_counts=True)
-    peers_inside = np.where(group_of_rank == _IN_NO_GROUP, 0, how_many[which] - 1)
-    return Group(groups, group_of_rank, per_node, peers_inside)
-
-
-@functools.lru_cache(maxsize=64)
-def neighbours(grid: Grid, per_node: int, stages_on: int) -> Group:
-    """Each rank with the one in its place so many pipeline stages on.
-
-    The first stage follows the last, as it does for virtual stages.
-    """
-    ranks = np.arange(grid.ranks)
-    others = (ranks + stages_on * (grid.ranks // grid.pipeline)) % grid.ranks
-    same_node = others // per_node == ranks // per_node
-    return Group(np.stack([ranks, others], axis=1), ranks, per_node, peers_inside=same_node.astype(np.int64))
 
 
 class Splits:
-    """The rows that each rank sends to each member in an uneven all-to-all, among evenly spaced ranks."""
+    """The rows that each rank sends to each member in an uneven all-to-all, among evenly spaced ranks.
+
+    `rows` [ranks, members] may stop after any number of whole groups, which the later ranks then repeat.
+    """
 
     def __init__(self, rows: Array, group: Group, back: "Splits | None" = None) -> None:
-        self.rows = rows  # [ranks, members]
-        self.sent = Sides(*(np.einsum("rm,rm->r", is_peer, rows) for is_peer in group.is_peer))
+        self._rows = rows
+        first, own, end = group.places
+        self._row_of_rank = np.arange(len(own)) % len(rows)
+        running = np.zeros((len(rows), group.size + 1))
+        np.cumsum(rows, axis=1, out=running[:, 1:])
+
+        def to_members(start: Amount, stop: Amount) -> Array:
+            return running[self._row_of_rank, stop] - running[self._row_of_rank, start]
+
+        inside = to_members(first, own) + to_members(own + 1, end)
+        self.sent = Sides(inside, to_members(0, first) + to_members(end, group.size))
         by_group = rows.reshape(-1, group.size, group.stride, group.size)
         self.back = back or Splits(by_group.swapaxes(1, 3).reshape(rows.shape), group, self)  # of the reply
+
+    def rows(self) -> Array:
+        """[ranks, members], for all ranks."""
+        return self._rows[self._row_of_rank]
 
 
 class Duration(NamedTuple):
@@ -160,10 +119,10 @@ class Call:
             return hardware.curve(self.op, self.group.size).seconds(total)
 
         is_ring = self.op in _RINGS
-        on_node = self.group.peers.inside + 1  # members, with the rank itself
+        on_node = self.group.on_node
         # In a ring, what is meant for other nodes passes through a neighbour on this one.
         through_node = np.where(on_node > 1, total, size.inside) if is_ring else size.inside
-        inside = hardware.curve(self.op, int(on_node.max())).seconds(through_node)
+        inside = hardware.curve(self.op, self.group.most_on_node).seconds(through_node)
         if c.link or not self.group.leaves_nodes:  # a link stands in for the profile's network
             return inside
 
@@ -215,23 +174,21 @@ def with_durations(calls: Sequence[Call], c: Config, hardware: Hardware) -> Time
     return timed
 
 
-def dispatch_calls(
-    traffic: Traffic, group_of: Callable[[Axis], Group], stages: int, as_deepep: bool
-) -> tuple[list[Call], list[Call]]:
+def dispatch_calls(traffic: Traffic, ranks: Ranks, *, as_deepep: bool) -> tuple[list[Call], list[Call]]:
     """The calls of forward and of backward, from what a dispatcher has declared for one stage."""
     batches = traffic.tokens.shape[1]
     splits_by_rows: dict[int, Splits] = {}  # a dispatcher uses the same rows several times, and they are large
 
     def call_for(declared: Declared, *, in_backward: bool) -> Call:
-        group = group_of(declared.hop)
+        group = ranks.group(declared.hop)
         purpose, row_bytes = traffic.carried(declared, in_backward=in_backward)
         size: Amount = row_bytes
         splits = None
         if declared.rows.ndim == 1:
-            size = np.tile(declared.rows, stages) * row_bytes
+            size = ranks.on_every_stage(declared.rows) * row_bytes
         else:
             if id(declared.rows) not in splits_by_rows:
-                splits_by_rows[id(declared.rows)] = Splits(np.tile(declared.rows, (stages, 1)), group)
+                splits_by_rows[id(declared.rows)] = Splits(declared.rows, group)
             splits = splits_by_rows[id(declared.rows)]
         comes_back = declared.is_reply != in_backward
         leg: Leg = "back" if comes_back else "out"

@@ -1,40 +1,29 @@
 """Walks the decoder as `parallel.apply` builds it, and adds up each rank's work, weights and transfers.
 
 What an operation costs and what a dispatcher sends are declared in the catalog. This file only knows where the decoder
-calls them, and on how many rows. Every count is an array over the ranks, summed over a step's batches. Layers that are
-alike are one `Part`, so the cost of a forecast does not grow with the model's depth.
+calls them, and on how many rows. Layers that are alike are one `Part`, so the cost of a forecast does not grow with the
+model's depth.
 """
 
 import collections
-import contextlib
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, get_args
+from typing import Literal
 
 import numpy as np
 
 from workbench.arrays import Array
 from workbench.catalog.architecture import Architecture, Projection
-from workbench.catalog.cost import Amount, Cost, Work
 from workbench.catalog.dispatchers import DISPATCHERS
-from workbench.catalog.kernels import KERNELS
 from workbench.catalog.traffic import Traffic
 from workbench.config import Config, kernel_choice
 from workbench.forecasting import transfers
 from workbench.forecasting.batches import Pairs
 from workbench.forecasting.hardware import Hardware
-from workbench.forecasting.parts import BucketKey, Part, Recomputed
+from workbench.forecasting.ranks import Ranks
 from workbench.forecasting.routing import Routing
-from workbench.forecasting.transfers import Call, Group
-from workbench.rules import grid_of
-from workbench.topology.grid import Axis
+from workbench.forecasting.tally import Tally
+from workbench.forecasting.transfers import Call
 from workbench.topology.placement import Placement
-
-Split = Literal["outputs", "inputs"] | None
-"""Which side of a projection the tensor group splits."""
-
-Holding = Literal["split", "summed", "same"]
-"""How the ranks of a tensor group hold a weight: a part each; whole, with gradients to be summed; or all alike."""
 
 # Rough counts of the small operators that no kernel covers. Each costs a launch, and no work to speak of.
 _OPERATORS_OF_THE_LOSS = 10  # from the tokens' scores to the loss
@@ -43,40 +32,25 @@ _HEAD_SUMMARY_BYTES = 3 * 4  # for each target: its label's logit, the log-sum-e
 _MEAN_SQUARE_BYTES = 2 * 4  # for each token: of its queries and of its keys
 
 
-class Walk:
+class Walk(Tally):
     """The `parts` of one step. `step` is its number, for a routing that was recorded step by step."""
 
     def __init__(
         self, c: Config, model: Architecture, hardware: Hardware, pairs: Pairs, routing: Routing, step: int = 1,
-        placement: Array | None = None,
+        placement: Array | None = None, *, sampled: bool = False,
     ) -> None:  # fmt: skip
-        self.c = c
-        self.model = model
-        self.hardware = hardware
-        self.rates = hardware.rates_for(c.dtype, c.threads or 1)
+        ranks = Ranks.of(c).sample() if sampled else Ranks.of(c)
+        super().__init__(c, model, hardware, ranks, pairs.batches(c, ranks))
         self.pairs = pairs
-        self.grid = grid_of(c)
-        self.stage = np.arange(c.ranks) // (c.ranks // self.grid.pipeline)  # of each rank
-        self.number_bytes = c.number_bytes
-        self.batches = pairs.batches(c)
-        self.batch_count = self.batches.tokens.shape[1]
         self._routing = routing
         self._step = step
         self._placement = placement  # [MoE layers, slots]
-        self._is_split = self.grid.tensor > 1
-
-        # Rows of the activations, by rank.
-        self.tokens = self.over_batches(self.batches.tokens)  # in attention and dense MLPs
-        self.own_tokens = self.tokens // self.grid.tensor  # this tensor rank's slice of those
-        self.residual_tokens = self.own_tokens if c.sequence_parallel else self.tokens  # between the blocks
-        self.targets = self.over_batches(self.batches.targets)  # that predict a response
         # As in `model.decoder`: after the last attention, only the targets go on.
         last_layer = model.layers - 1
         self._targets_only = (
             bool(kernel_choice(c, "head")) and not self._is_split and last_layer not in model.moe_layers
         )
 
-        self.parts: list[Part] = []
         self._embedding()
         for layers in self._like_layers():
             self._layer(layers)
@@ -85,104 +59,8 @@ class Walk:
             self._pipe(towards=1)
             self._pipe(towards=-1)
 
-    def over_batches(self, values: Array) -> Array:
-        """[ranks]: sums `values` [ranks of a stage, batches] over the batches, and repeats that for every stage."""
-        return np.tile(values.sum(axis=1), self.grid.pipeline)
-
-    def group(self, axis: Axis) -> Group:
-        return transfers.group_along(self.grid, self.c.ranks_per_node or 1, axis)
-
     def stage_of(self, layer: int) -> int:
         return self.grid.stage_of(layer, self.model.layers)
-
-    def new_cost(self) -> Cost:
-        return Cost(self.number_bytes, self.batch_count, self.c.device, self.rates.shapes)
-
-    def run(self, kernel: str, cost: Cost, **sizes: Any) -> None:
-        """Adds an operation of the catalog to `cost`, fused or not as the Config has it."""
-        KERNELS[kernel].cost(cost, bool(kernel_choice(self.c, kernel)), **sizes)
-
-    # ---- Adding to the current part
-
-    @property
-    def _part(self) -> Part:
-        return self.parts[-1]
-
-    def _begin(self, count: Array, layers: list[int] | None = None) -> None:
-        costs = self.new_cost(), self.new_cost(), self.new_cost()
-        self.parts.append(Part(layers or [], count.astype(np.int64), *costs))
-
-    def _run(self, kernel: str, **sizes: Any) -> None:
-        self.run(kernel, self._part.dense, **sizes)
-
-    def _share(self, size: int) -> Amount:
-        """Each rank's part of something that the tensor group splits, as `topology.grid.share` cuts it."""
-        if not self._is_split:
-            return size
-        parts = self.grid.tensor
-        index = np.arange(self.c.ranks) % parts
-        return size * (index + 1) // parts - size * index // parts
-
-    def _hold(
-        self, parameters: Amount, holding: Holding, *, matrix: bool = True, adapter: bool = False,
-        reduce_over: Axis = "data",
-    ) -> None:  # fmt: skip
-        held = self._part.frozen if self.c.lora and not adapter else self._part.trained
-        if self._is_split and holding == "summed":
-            reduce_over = "stage"
-        held[BucketKey(reduce_over, self._is_split and holding != "same", matrix)] += parameters
-
-    @contextlib.contextmanager
-    def _recomputable(self, granularity: str, input_elements: Amount) -> Iterator[None]:
-        """What is added inside it is run again in backward, if that is the Config's `recompute_granularity`."""
-        if not (self.c.recompute and self.c.recompute_granularity == granularity):
-            yield
-            return
-        part = self._part
-
-        def dense_work() -> dict[Work, Amount]:
-            return {kind: part.dense.forward[kind] + part.adapters.forward[kind] for kind in get_args(Work)}
-
-        work_before = dense_work()
-        calls_before = len(part.forward)
-        kept_before = part.kept_bytes
-        yield
-        made = part.kept_bytes - kept_before
-        part.recomputed = Recomputed(
-            dense={kind: amount - work_before[kind] for kind, amount in dense_work().items()},
-            experts=part.experts.forward if granularity == "full" else {},
-            calls=part.forward[calls_before:],
-            made_bytes=made,
-            freed_bytes=made - input_elements * part.dense.element_bytes,
-        )
-
-    def _cross(self, forward: str | None, backward: str | None, size: Amount = None) -> None:
-        """A collective over the tensor group in each direction. `size` is by default one slice of the activations."""
-        if not self._is_split:
-            return
-        if size is None:
-            size = self.own_tokens * (self.model.hidden * self.number_bytes)
-        for calls, op in ((self._part.forward, forward), (self._part.backward, backward)):
-            if op:
-                sent = 2 * size if op == "all_reduce" else size  # which is a reduce-scatter and an all-gather
-                calls.append(Call("tensor", op, self.group("tensor"), sent, self.batch_count))
-        # Staging a transfer copies its tensor. Whatever the `size`, that is costed as one copy of the activations.
-        elements = self.residual_tokens * self.model.hidden
-        self._part.dense.stream(2 * elements, fused=True, kept=elements)
-
-    def _enter_split_block(self) -> None:
-        if self.c.sequence_parallel:
-            self._cross("all_gather", "reduce_scatter")
-        else:
-            self._cross(None, "all_reduce")
-
-    def _leave_split_block(self) -> None:
-        if self.c.sequence_parallel:
-            self._cross("reduce_scatter", "all_gather")
-        else:
-            self._cross("all_reduce", None)
-
-    # ---- The decoder
 
     def _like_layers(self) -> list[list[int]]:
         moe_layers = set(self.model.moe_layers)
@@ -200,7 +78,7 @@ class Walk:
 
     def _embedding(self) -> None:
         model = self.model
-        self._begin(self.stage == 0)
+        self._begin(self.ranks.stage == 0)
         table = self._share(model.vocab) * model.hidden
         self._hold(table, "split", reduce_over="ends" if model.tied else "data")
         self._run("embedding", elements=self.tokens * model.hidden, table_elements=table, trained=not self.c.lora)
@@ -208,7 +86,7 @@ class Walk:
 
     def _layer(self, layers: list[int]) -> None:
         stages = [self.stage_of(layer) for layer in layers]
-        self._begin(np.bincount(stages, minlength=self.grid.pipeline)[self.stage], layers)
+        self._begin(np.bincount(stages, minlength=self.grid.pipeline)[self.ranks.stage], layers)
         with self._recomputable("full", self.residual_tokens * self.model.hidden):
             self._blocks(layers[0])
 
@@ -231,39 +109,6 @@ class Walk:
             self._mlp(self.targets if shortened else self.tokens, model.mlp_width, is_split=True)
             self._leave_split_block()
         self._run("dropout_add", elements=residual_tokens * model.hidden)
-
-    def _norm(self, rows: Array) -> None:
-        self._run("rms_norm", elements=rows * self.model.hidden)
-        self._hold(self.model.hidden, "summed" if self.c.sequence_parallel else "same", matrix=False)
-
-    def _project(
-        self, rows: Array, projections: Mapping[str, Projection], split: Split, *, joined: bool = True
-    ) -> None:
-        """Projections of one input, by name. If they are `joined`, they are one product."""
-        _, inputs, bias = next(iter(projections.values()))
-        own_inputs = self._share(inputs) if split == "inputs" else inputs
-        own_outputs = {
-            name: self._share(outputs) if split == "outputs" else outputs for name, (outputs, *_) in projections.items()
-        }
-        for width in [sum(own_outputs.values())] if joined else own_outputs.values():
-            self._run("linear", rows=rows, inputs=own_inputs, outputs=width, trained=not self.c.lora)
-            self._hold(own_inputs * width, "split" if split else "summed")
-            if bias:
-                self._hold(width, "split" if split == "outputs" else "summed", matrix=False)
-        for name, width in own_outputs.items():
-            if self.c.lora and name in self.c.lora_target_modules:
-                self._hold(own_inputs * self.c.lora_rank, "split" if split == "inputs" else "summed", adapter=True)
-                self._hold(width * self.c.lora_rank, "split" if split == "outputs" else "summed", adapter=True)
-                self._adapter(rows, own_inputs, width)
-
-    def _adapter(self, rows: Array, inputs: Amount, outputs: Amount, matrices: int = 1) -> None:
-        rank = self.c.lora_rank
-        cost = self._part.adapters
-        self.run("linear", cost, rows=rows, inputs=inputs, outputs=rank, trained=True, matrices=matrices)
-        self.run("linear", cost, rows=rows, inputs=rank, outputs=outputs, trained=True, matrices=matrices)
-        # Adding its result to the projection's. A sum's gradient passes straight on.
-        cost.add("activation_bytes", 3 * rows * outputs * cost.element_bytes, backward_times=0)
-        cost.add("operators", self.batch_count, backward_times=0)
 
     def _attention(self, window: int | None) -> None:
         model = self.model
@@ -298,14 +143,10 @@ class Walk:
                 qkv_elements=qkv_elements,
                 queries=rows * heads,
                 head_width=(model.head_width + model.value_width) / 2,
-                visible_scores=self.over_batches(self.pairs.batches(self.c, window).visible_scores) * heads,
+                visible_scores=self.over_batches(self.pairs.batches(self.c, self.ranks, window).visible_scores) * heads,
                 all_scores=self.over_batches(self.batches.all_scores) * heads,
             )
         self._project(rows, {"o_proj": model.attention_projections["o_proj"]}, "inputs")
-
-    def _rearrange(self, elements: Amount) -> None:
-        """A plain operator that copies so many elements."""
-        self._part.dense.stream(2 * elements, fused=True)
 
     def _latent_projections(self) -> None:
         """The tensor group splits what leads to the heads. Each of its ranks computes the latents for itself."""
@@ -367,12 +208,12 @@ class Walk:
             as_deepep = transfers.runs_as_deepep(c, self.hardware)
             if as_deepep:  # whose kernels pack and add up what travels, and keep none of it
                 traffic.permuted_rows = traffic.kept_rows = traffic.expert_rows
-            forward, backward = transfers.dispatch_calls(traffic, self.group, self.grid.pipeline, as_deepep)
+            forward, backward = transfers.dispatch_calls(traffic, self.ranks, as_deepep=as_deepep)
             self._part.forward += forward
             self._part.backward += backward
             self._part.dense.call(len(forward))
         if c.dispatch_dtype:  # once where tokens enter the block, and once for each row that is sent
-            rows = self.own_tokens + np.tile(traffic.copies.sum(axis=1), self.grid.pipeline)
+            rows = self.own_tokens + self.ranks.on_every_stage(traffic.copies.sum(axis=1))
             for kernel in ("quantise", "dequantise"):
                 self._run(kernel, elements=rows * self.model.hidden)
         return traffic
@@ -390,11 +231,10 @@ class Walk:
         hidden = self.model.hidden
         width = self.model.expert_width
         cost = self._part.experts
-        stages = self.grid.pipeline  # `traffic` counts for the ranks of one
-        rows = np.tile(traffic.expert_rows, stages)
-        permuted_rows = np.tile(traffic.permuted_rows, stages)
-        kept_rows = np.tile(traffic.kept_rows, stages)
-        self._part.padding_rows = np.tile(traffic.padding_rows, stages)
+        rows = self.ranks.on_every_stage(traffic.expert_rows)
+        permuted_rows = self.ranks.on_every_stage(traffic.permuted_rows)
+        kept_rows = self.ranks.on_every_stage(traffic.kept_rows)
+        self._part.padding_rows = self.ranks.on_every_stage(traffic.padding_rows)
         self._hold(3 * traffic.held * hidden * width, "split", reduce_over="replicas")
         stack = {"rows": rows, "trained": not self.c.lora, "matrices": traffic.held}
         self.run("linear", cost, inputs=hidden, outputs=2 * width, **stack)
@@ -411,11 +251,11 @@ class Walk:
     def _head(self) -> None:
         model = self.model
         words = self._share(model.vocab)
-        self._begin(self.stage == self.grid.pipeline - 1)
+        self._begin(self.ranks.stage == self.grid.pipeline - 1)
         self._norm(self.targets if self._targets_only else self.residual_tokens)
         self._enter_split_block()
         if model.tied:  # the first stage has it already, as the embedding
-            self._hold(np.where(self.stage == 0, 0, words * model.hidden), "split", reduce_over="ends")
+            self._hold(np.where(self.ranks.stage == 0, 0, words * model.hidden), "split", reduce_over="ends")
         else:
             self._hold(words * model.hidden, "split")
 
@@ -437,15 +277,15 @@ class Walk:
 
     def _pipe(self, towards: Literal[1, -1]) -> None:
         """The border with the next stage, or the previous: activations cross it one way, and gradients the other."""
-        neighbour_stage = self.stage + towards
+        neighbour_stage = self.ranks.stage + towards
         goes_round = (neighbour_stage < 0) | (neighbour_stage == self.grid.pipeline)
         self._begin(np.where(goes_round, self.grid.virtual - 1, self.grid.virtual))
         part = self._part
         sending, receiving = (part.forward, part.backward) if towards == 1 else (part.backward, part.forward)
         partial = self._is_split and self.c.partial_send_recv
         size = (self.own_tokens if partial else self.residual_tokens) * (self.model.hidden * self.number_bytes)
-        neighbour = transfers.neighbours(self.grid, self.c.ranks_per_node or 1, towards)
+        neighbour = self.ranks.neighbours(towards)
         sending.append(Call("pipeline", "send", neighbour, size, self.batch_count))
         receiving.append(Call("pipeline", "recv", neighbour, 0, self.batch_count))
         if partial:
-            receiving.append(Call("tensor", "all_gather", self.group("tensor"), size, self.batch_count))
+            receiving.append(Call("tensor", "all_gather", self.ranks.group("tensor"), size, self.batch_count))
