@@ -187,7 +187,7 @@ FILES = [
         [[SORTED | {"tgt": []}], [SORTED | {"src": ["Hi.", ASKED], "tgt": ["Hello."]}]],
     ),
     case(
-        LAYOUTS,
+        "data/common.py",
         "the system column",
         [PAIR | {"prompt": [system("A"), user(ASKED)], "system": "B"}],
         [[PAIR | {"prompt": [system("A"), user(ASKED)]}], [PAIR | {"system": "B"}]],

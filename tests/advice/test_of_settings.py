@@ -16,7 +16,7 @@ from workbench.config.text import parse_assignments
 from workbench.runner import plan as plans
 from workbench.runner.plan import make_plan
 
-NOT_ADVICE = [("rules.py", "its parallel layers need NCCL"), ("rules.py", "it needs both tensor")]
+NOT_ADVICE = [("rules/refusals.py", "its parallel layers need NCCL"), ("rules/unused.py", "it needs both tensor")]
 
 
 def to(field, pattern):
@@ -32,7 +32,8 @@ def items(**overrides):
     return {f"model_overrides.{key}": value for key, value in overrides.items()}
 
 
-CONFIG, RULES, KEYS = "config/config.py", "rules.py", "catalog/features/keys.py"
+CONFIG, KEYS = "config/config.py", "catalog/features/keys.py"
+RULES, RESOLVING = "rules/refusals.py", "rules/resolving.py"
 ATTENTION, EXPERTS = "catalog/features/attention.py", "catalog/features/experts.py"
 LINKED = {"ranks": 2, "link": "1GbE"}
 PIPELINE = {"ranks": 2, "pipeline_parallel_degree": 2, "micro_batches": 2}
@@ -139,7 +140,7 @@ CASES = [
     ),
     case(RULES, "needs loss scaling", {"dtype": "float16"}, "dtype", [{"dtype": "float32"}, {"dtype": "bfloat16"}]),
     case(
-        RULES,
+        RESOLVING,
         "means overlap=",
         {"ranks": 2, "overlap": "paired", "dual_batch_overlap": True},
         "dual_batch_overlap",
@@ -242,8 +243,8 @@ CASES = [
     case(
         RULES, "cannot do that", {**STOCK, "eval_data": 0.1}, "eval_data", [{"eval_data": None}, {"trainer": "native"}]
     ),
-    case(RULES, "cannot apply", {**STOCK, "use_fused_rope": True}, "use_fused_rope", [{"use_fused_rope": None}]),
-    case(RULES, "would be ignored", {"link": "1GbE"}, "link", [{"link": None}]),
+    case(RESOLVING, "cannot apply", {**STOCK, "use_fused_rope": True}, "use_fused_rope", [{"use_fused_rope": None}]),
+    case(RESOLVING, "would be ignored", {"link": "1GbE"}, "link", [{"link": None}]),
     case(
         "runner/plan.py", "needs paddlepaddle-gpu", {**LINKED, "device": "gpu"}, "device", to("device", r"or use (\w+)")
     ),
@@ -357,7 +358,7 @@ def test_one_piece_of_advice_mends_any_one_degree(told, model):
             assert planned(settings | {error.field: named(r"(?:use|set it to) (\d+)", str(error))}, local=False).runs
 
 
-@follows(RULES, "No token travels")
+@follows(RESOLVING, "No token travels")
 @pytest.mark.parametrize("settings", [{}, {"ranks": 2, "expert_parallel_degree": 1}, {"expert_parallel_degree": 1}])
 def test_tokens_travel(told, settings):
     settings = {"dispatch": "allgather", **settings}

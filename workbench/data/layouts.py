@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from workbench.data import verdicts
-from workbench.data.columns import ColumnItems, Record, listed, normal_key, refuse_media, rename
+from workbench.data import common, verdicts
+from workbench.data.columns import ColumnItems, Record, listed, rename
 from workbench.data.messages import (
     alternating,
     as_list,
     as_messages,
-    as_objects,
     as_text,
     is_empty,
     is_missing,
@@ -28,14 +27,13 @@ Sides = tuple[list[Message], list[Message], list[Message]]  # prompt, chosen, re
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _PROMPT_KEYS = ("prompt", "conversations", "instruction", "question", "query", "messages", "conversation", "input")
-_COMMON_KEYS = ("system", "tools", "chat_template_kwargs", "history", "input")  # which any layout may have
 
 
 class Layout(NamedTuple):
     name: str
     keys: tuple[str, ...]  # all must be present; `read` gets the record and their values
     read: Callable[..., Sides]
-    optional: tuple[str, ...] = ()  # read if present, besides _COMMON_KEYS
+    optional: tuple[str, ...] = ()  # read if present, besides common.KEYS
     accepts: Callable[[Any], bool] = lambda value: not is_missing(value)  # a test of the first key's value
     takes: tuple[str, ...] = ()  # `read` takes those of them that it uses out of the record
 
@@ -52,7 +50,7 @@ def _turns(record: Record, value: Any, role: str) -> list[Message]:
             continue
         if is_empty(record.get(key)):
             record[key] = field
-        elif key in _COMMON_KEYS and unquote(record[key]) != unquote(field):
+        elif key in common.KEYS and unquote(record[key]) != unquote(field):
             raise InputError(f"the record gives two different values of {key!r}, but both replies need one prompt")
     return as_messages(value["messages"], role)
 
@@ -167,19 +165,11 @@ def _ranked(record: Record, src: Any, response: Any, sort: Any) -> Sides:
 
 
 def _alpaca(record: Record, instruction: Any, chosen: Any, rejected: Any) -> Sides:
-    if not _is_messages(instruction):
+    if not common.is_messages(instruction):
         instruction = "\n".join(filter(None, [as_text(instruction), as_text(record.pop("input", None))]))
-    if not is_empty(record.get("history")) and not _history(record["history"]):
+    if not is_empty(record.get("history")) and not common.history(record["history"]):
         raise unexpected(record["history"], "history as [question, answer] pairs")
     return _conversation(record, instruction, chosen, rejected)
-
-
-def _is_messages(value: Any) -> bool:
-    """As opposed to text, or to parts of text."""
-    items = as_list(unquote_messages(value))
-    return bool(items) and all(
-        isinstance(item, dict) and {"role", "from"} & set(map(normal_key, item)) for item in items
-    )
 
 
 def _openai(record: Record, request: Any, chosen: Any, rejected: Any) -> Sides:
@@ -273,7 +263,7 @@ LAYOUTS = [
     Layout("HH transcripts", ("chosen", "rejected"), _whole, accepts=_is_transcript),
     *_WITHOUT_CHOSEN,
 ]
-KEYS = frozenset({key for layout in LAYOUTS for key in layout.keys + layout.optional + layout.takes} | {*_COMMON_KEYS})
+KEYS = frozenset({key for layout in LAYOUTS for key in layout.keys + layout.optional + layout.takes} | {*common.KEYS})
 
 
 def recognise(row: dict[Any, Any], columns: ColumnItems) -> tuple[Record, Layout]:
@@ -306,7 +296,7 @@ def _layouts_with(keys: tuple[str, ...], columns: ColumnItems) -> list[Layout]:
 
 
 def _unread(layout: Layout, columns: Collection[str]) -> set[str]:
-    return set(columns) - {*layout.keys, *layout.optional, *layout.takes, *_COMMON_KEYS}
+    return set(columns) - {*layout.keys, *layout.optional, *layout.takes, *common.KEYS}
 
 
 def _no_layout(record: Record) -> InputError:
@@ -332,74 +322,8 @@ def to_pair(record: Record, layout: Layout, origin: str) -> Pair:
     prompt, chosen, rejected = layout.read(record, *[record[key] for key in layout.keys])
     for key in layout.keys + layout.optional:
         record.pop(key, None)
-    if not record:  # as in most sets
-        return checked(Pair(prompt, chosen, rejected, None, origin))
-    refuse_media(record)
-    prompt = _with_system(record, _with_history(record, _with_input(record, prompt)))
-    tools = as_objects(record.take("tools"), "tools") if "tools" in record else []
-    return checked(Pair(prompt, chosen, rejected, tools or None, origin, _template_arguments(record)))
-
-
-def _with_input(record: Record, prompt: list[Message]) -> list[Message]:
-    """`input` follows the question on a new line, unless the question holds it already."""
-    given = record.get("input")
-    if given is None or is_empty(given) or type(unquote_messages(given)) not in (str, int, float):
-        return prompt
-    text = str(given)
-    asked = [message for message in prompt if message["role"] != "system"]
-    if len(asked) != 1 or prompt[-1]["role"] != "user" or _holds(prompt[-1]["content"], text):
-        return prompt
-    del record["input"]
-    return [*prompt[:-1], prompt[-1] | {"content": f"{prompt[-1]['content']}\n{text}"}]
-
-
-def _holds(question: str, text: str) -> bool:
-    """Whether the question ends in the text, or has it on lines of its own."""
-    return f"\n{text.strip()}\n" in f"\n{question.strip()}\n" or question.rstrip().endswith(f" {text.strip()}")
-
-
-def _history(value: Any) -> list[Message]:
-    """From [question, answer] pairs or from messages. Empty if the value is neither."""
-    items = as_list(unquote(value))
-    if all(isinstance(item, list) and len(item) == 2 for item in items):
-        return alternating([text for exchange in items for text in exchange])
-    if all(isinstance(item, dict) and not item.keys().isdisjoint(("role", "from", "assistant")) for item in items):
-        return as_messages(items, "user")
-    return []
-
-
-def _with_history(record: Record, prompt: list[Message]) -> list[Message]:
-    """`history` comes before the question, unless the prompt has earlier turns of its own."""
-    if "history" not in record or any(message["role"] == "assistant" for message in prompt):
-        return prompt
-    if not (earlier := _history(record["history"])):
-        return prompt
-    del record["history"]
-    system = [message for message in prompt if message["role"] == "system" and message not in earlier]
-    asked = [message for message in prompt if message["role"] != "system"]
-    return system + earlier + ([] if earlier[-1:] == asked else asked)
-
-
-def _with_system(record: Record, prompt: list[Message]) -> list[Message]:
-    given = record.take("system")
-    if given is None:
-        return prompt
-    system = as_messages(given, "system") if _is_messages(given) else [turn("system", given)]
-    system = [message for message in system if message["content"].strip()]
-    if not (system and prompt and prompt[0]["role"] == "system"):
-        return system + prompt
-    if [message["content"].strip() for message in system] != [prompt[0]["content"].strip()]:
-        raise InputError("the system column differs from the conversation's own system turn. Keep one.")
-    return prompt
-
-
-def _template_arguments(record: Record) -> dict[str, Any] | None:
-    given = unquote(record.take("chat_template_kwargs"))
-    if given is None:
-        return None
-    if not isinstance(given, dict):
-        raise unexpected(given, "chat_template_kwargs as a JSON object")
-    return {name: value for name, value in given.items() if value is not None} or None
+    pair = Pair(prompt, chosen, rejected, None, origin)
+    return checked(common.added_to(pair, record) if record else pair)
 
 
 def checked(pair: Pair) -> Pair:
