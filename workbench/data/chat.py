@@ -53,7 +53,7 @@ class Chat:
 
     @functools.cached_property
     def frame(self) -> frames.Frame:
-        return frames.frame_of(self.template, needs_tools=self._needs_tools)
+        return frames.frame_of(self.template, self._bos, self._eos, needs_tools=self._needs_tools)
 
     @property
     def leaves_open(self) -> bool:
@@ -71,9 +71,9 @@ class Chat:
             remarks.append("turns after the assistant's last in a reply are left out, since nothing scored follows")
             pair = replace(pair, chosen=chosen, rejected=rejected)
         if not self.is_plain:
-            if as_given := frames.already_templated(pair, self.frame, self._bos, self._eos):
+            if as_given := frames.already_templated(pair, self.frame):
                 return Rendering(as_given, [*remarks, _TEMPLATED])
-            if (bare := frames.without_own_markers(pair, self.frame, self._bos, self._eos)) is not pair:
+            if (bare := frames.without_own_markers(pair, self.frame)) is not pair:
                 remarks.append(_MARKERS)
                 pair = bare
             if frames.looks_templated(pair, self.frame, self._markers):
@@ -96,7 +96,7 @@ class Chat:
         """The prompt's text up to its first question: BOS, the system turn and the user's marker."""
         prompt = rendering.spans.prompt
         if rendering.pair is None:
-            marker = frames.question_marker(self.frame)
+            marker = self.frame.question_marker
             return prompt[: prompt.find(marker) + len(marker)] if marker in prompt else ""
         turns = rendering.pair.prompt.copy()
         first = next((index for index, message in enumerate(turns) if message["role"] != "system"), 0)

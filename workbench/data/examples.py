@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,11 @@ _END_OF_CONTEXT = np.array([-2])
 
 def array_hash(values: Array) -> str:
     return hashlib.sha256(values.tobytes()).hexdigest()
+
+
+def _as_array(ids: list[int]) -> Array:
+    """In half the time that `np.array` takes."""
+    return np.frombuffer(struct.pack(f"{len(ids)}q", *ids), np.int64)
 
 
 class Example(NamedTuple):
@@ -52,10 +58,6 @@ class Example(NamedTuple):
         before, ids = self.context[side].T
         return np.insert(scored, before, ids), places + np.searchsorted(before, places, side="right")
 
-    @property
-    def largest_id(self) -> int:
-        return int(np.concatenate([*self.parts, *(rows[:, 1] for rows in self.context)]).max())
-
     def packed(self) -> bytes:
         """Equal for two examples if they train the same."""
         arrays = [values for part in self.parts for values in (part, _END_OF_PART)]
@@ -71,6 +73,12 @@ class Example(NamedTuple):
         if not rows:
             return cls(prompt, chosen, rejected, cut)
         return cls(prompt, chosen, rejected, cut, (rows[0].reshape(-1, 2), rows[1].reshape(-1, 2)))
+
+
+def largest_id(examples: Sequence[Example]) -> int:
+    scored = [part for example in examples for part in example.parts]
+    context = [rows[:, 1] for example in examples for rows in example.context if len(rows)]
+    return int(np.concatenate([[0], *scored, *context]).max())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -125,10 +133,10 @@ class Reply(NamedTuple):
         count = min(count, len(self.ids))
         while not self.is_scored[count - 1]:
             count -= 1
-        return Reply(self.ids[:count], self.is_scored[:count])
+        return self if count == len(self.ids) else Reply(self.ids[:count], self.is_scored[:count])
 
     def scored_and_context(self) -> tuple[Array, Array]:
-        ids = np.array(self.ids, np.int64)
+        ids = _as_array(self.ids)
         if all(self.is_scored):
             return ids, NO_CONTEXT
         is_scored = np.array(self.is_scored)
@@ -147,7 +155,7 @@ class Ids(NamedTuple):
     def example(self, cut: int) -> Example:
         chosen, chosen_context = self.chosen.scored_and_context()
         rejected, rejected_context = self.rejected.scored_and_context()
-        return Example(np.array(self.prompt, np.int64), chosen, rejected, cut, (chosen_context, rejected_context))
+        return Example(_as_array(self.prompt), chosen, rejected, cut, (chosen_context, rejected_context))
 
     def with_prompt_cut(self, length: int, lead: int) -> "Ids":
         """The prompt keeps its first `lead` tokens, and as many of its last as make `length`."""

@@ -26,6 +26,7 @@ _MAX_ERROR = 1000
 # A template may write so many characters, and so many more for each one that it is given.
 _MAX_OWN_TEXT = 1_000_000
 _MAX_GROWTH = 8
+_ATTRIBUTES_OF_DICT = frozenset(dir(dict))
 
 
 class RefusedError(InputError):
@@ -40,6 +41,14 @@ class _Generation(jinja2.ext.Extension):
     def parse(self, parser: Any) -> Any:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Most of a template's work is `message.role` and the like, which Jinja first tries as an attribute."""
+        if type(obj) is dict and attribute in obj and attribute not in _ATTRIBUTES_OF_DICT:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -64,7 +73,7 @@ def _sought_texts(tree: nodes.Template) -> list[str]:
 @functools.cache
 def _sandbox() -> jinja2.Environment:
     extensions: list[Any] = [_Generation, "jinja2.ext.loopcontrols"]
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = _to_json
     return sandbox
 

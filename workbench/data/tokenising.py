@@ -12,7 +12,7 @@ import numpy as np
 from workbench import machine
 from workbench.arrays import Array
 from workbench.data import helpers, shelf, watch
-from workbench.data.examples import Examples, array_hash
+from workbench.data.examples import Examples, array_hash, largest_id
 from workbench.data.pairs import Pair
 from workbench.data.review import Review
 from workbench.data.tokens import Tokenizer
@@ -74,19 +74,18 @@ class _Found:
 def _tokenise_chunk(
     tokenizer: Tokenizer, limits: tuple[int, int], pairs: dict[int, Pair]
 ) -> tuple[list[bytes], _Found]:
-    items = []
+    examples = []
     found = _Found()
     for number, pair in pairs.items():
         watch.report()
         tokenised = tokenizer.tokenise(pair, *limits)
         if found.review.add(number, tokenised):
-            example = tokenised.example
-            items.append(example.packed())
+            examples.append(tokenised.example)
             found.numbers.append(number)
-            found.cuts.append(example.cut)
-            found.largest_id = max(found.largest_id, example.largest_id)
-            found.has_context |= any(map(len, example.context))
-    return items, found
+    found.cuts = [example.cut for example in examples]
+    found.largest_id = largest_id(examples)
+    found.has_context = any(len(rows) for example in examples for rows in example.context)
+    return [example.packed() for example in examples], found
 
 
 def _items(

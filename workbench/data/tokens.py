@@ -227,7 +227,7 @@ class Tokenizer:
         None if the prompt has only one exchange.
         """
         pair = rendering.pair
-        if pair is None:
+        if pair is None or len(pair.prompt) == 1:
             return None
 
         @lru_cache

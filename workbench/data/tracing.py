@@ -152,6 +152,8 @@ class Trace:
 
 def unread_keys(pair: Pair, render: Render, spans: Spans) -> Iterator[str]:
     """A remark for each key of a message or of a tool call without which the pair's `spans` are the same."""
+    if all(len(message) == 2 for message in pair.turns):  # only a role and a content, as in most sets
+        return
     for place, sides in (("the prompt", ["prompt"]), ("a reply", ["chosen", "rejected"])):
         turns = [message for side in sides for message in getattr(pair, side)]
         keys = {key for message in turns for key in message} - _TRACED_KEYS
