@@ -189,7 +189,7 @@ class _Search:
         return _Trial(0.0, statistics.fmean(Step(walk).seconds for walk in walks))
 
     def first_guesses(self) -> list[Settings]:
-        """For each grid, but that a tensor group which has left its node is only widened while that helps."""
+        """For each grid, but that a tensor group which fills its node is only widened while that helps."""
         guesses = []
         by_other_degrees = collections.defaultdict(list)
         for grid in self.grids():
@@ -201,7 +201,7 @@ class _Search:
                 guesses.append(self.first_guess(grid))
                 trial = self.trial(guesses[-1])
                 shape = self._resolved(grid).grid
-                if shape.tensor > shape.node and not best.excess and trial > best:
+                if shape.tensor >= shape.node and not best.excess and trial > best:
                     break
                 best = min(best, trial)
         return guesses
