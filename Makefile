@@ -2,6 +2,7 @@
 SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
 PYTHON ?= $(shell for p in python3 python3.12 python3.11 python; do $$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 READY := .venv/.installed
 PEERS := .venv-peers/.installed
 FORMERS := .venv-paddleformers/.installed
@@ -37,15 +38,15 @@ demo: $(READY)
 		--set max_steps=4 --vary dispatch=allgather,alltoallv --vary fused=true,false --report report.html
 
 test: $(READY)
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Downloads two models (3 GB), and needs Chromium on the PATH. Network namespaces need root.
 test-long: $(READY) $(PEERS) $(FORMERS)
-	$(BIN)/pytest -m '(models or browser or slow or peers) and not exhaustive'
+	$(PYTEST) -m '(models or browser or slow or peers) and not exhaustive'
 
-# What does not fit into CI's half hour. Run it after a change to the engine or the forecast.
+# The rest of the matrices that CI samples. Run it after a change to the engine or the forecast.
 test-exhaustive: $(READY)
-	$(BIN)/pytest -m exhaustive
+	$(PYTEST) -m exhaustive
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -57,9 +58,9 @@ docs: $(READY)
 	$(BIN)/python docs/tables.py
 
 # TRL needs a NumPy that PaddleNLP forbids, so the peers get an environment of their own.
-$(PEERS): benchmarks/peers.txt
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet -r benchmarks/peers.txt
+$(PEERS): benchmarks/peers.txt | $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-peers
+	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python -r benchmarks/peers.txt
 	touch $@
 
 # PaddleFormers needs an aistudio-sdk that PaddleNLP cannot import with. The list is whole, and only for its parser.

@@ -18,9 +18,11 @@ from workbench.worker import process
 process.prepare(threads=2)
 del os.environ["OMP_NUM_THREADS"]  # ranks work out their own share
 # Starting ranks is most of what the engine's tests cost, so keep as many as half the memory holds.
-pool.WARM_RANKS = max(pool.WARM_RANKS, int(psutil.virtual_memory().total / 2 / 0.5e9))
-# A shell's background job ignores SIGINT and passes that on, but the tests of interrupts need it.
+OWN_MEMORY = psutil.virtual_memory().total / int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+pool.WARM_RANKS = max(pool.WARM_RANKS, int(OWN_MEMORY / 2 / 0.5e9))
+# A background job ignores SIGINT, and one under nohup SIGHUP. Both pass that on, but the tests of interrupts need them.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

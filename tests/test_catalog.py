@@ -25,6 +25,7 @@ def test_a_family_reads_back_what_it_writes(family):
     assert bool(model.experts) == FAMILIES[family].has_experts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_split_and_fused_gives_one_plain_ranks_gradient(family):
     assert_one_rank_gradient(**tiny(family), ranks=2, tensor_parallel_degree=2, sequence_parallel=True)

@@ -80,6 +80,7 @@ def mine(slots, *rest):
     assert "is not AdamW's" in workbench("check", "saved", "--register", "lost.py", status=1)[0]
 
 
+@pytest.mark.slow
 def test_a_speedup_that_has_fallen_fails_the_check(workbench):
     wb.ablate(BASE.replace(rounds=0), dispatch=["alltoallv"])  # an older baseline, which shares no round
     save_study(rounds=12)
@@ -107,6 +108,7 @@ def test_what_cannot_be_checked_is_bad_input(workbench):
     assert "nowhere" in workbench("check", "nowhere", status=2)[1]
 
 
+@pytest.mark.slow
 def test_a_study_of_the_first_release_has_the_same_gradients_and_bytes_today(workbench):
     shutil.copytree(Path(__file__).parent / "released" / "format-1", "saved", ignore=shutil.ignore_patterns("rounds"))
     assert results(workbench("check", "saved")[0]) == ["passed", "passed"]

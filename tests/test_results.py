@@ -25,6 +25,7 @@ def study(tmp_path_factory):
     return wb.ablate(base, beta=[0.1, 0.5], recompute=[False, True])
 
 
+@pytest.mark.slow
 def test_each_row_is_compared_with_the_first_of_the_same_mathematics(study):
     assert [study.runs.index(row.baseline) for row in study.comparisons] == [0, 0, 2, 2]
     assert study.table()["parity"].tolist() == ["same"] * 4

@@ -61,6 +61,7 @@ def outcomes(true_ratios, studies, limits=(None,), **options):
         yield list(zip(true_ratios, [study.speedups[run] for run in study.runs[1:]], strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limits", "least_found"),
     [([None], 0.8), ([30, 45, 60, 80, 100], 0.6)],
@@ -76,6 +77,7 @@ def test_intervals_cover_the_truth_under_the_real_stopping_rule(limits, least_fo
     assert slowed.count("slower") >= least_found * len(studies)  # intervals that covered everything would find nothing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sequential", "is_honest"), [(True, True), (False, False)])
 def test_equal_work_rarely_has_a_winner_where_students_interval_often_would(sequential, is_honest):
     studies = list(outcomes([1.0], 200, noise=0.12, sequential=sequential))

@@ -50,6 +50,7 @@ def test_a_command(told, workbench, bad, ways):
         workbench(*shlex.split(command))
 
 
+@pytest.mark.slow
 @follows("cli/sweeps.py", "name a .png")
 def test_the_format_of_a_plot(told, workbench):
     command = ["kernels", "--kernels", "rms_norm", "--tokens", "2", "--plot"]
@@ -59,6 +60,7 @@ def test_the_format_of_a_plot(told, workbench):
         assert Path(name).stat().st_size
 
 
+@pytest.mark.slow
 @follows("cli/train.py", "starts its own ranks")
 def test_an_ablation_under_a_launcher(told, workbench, monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")

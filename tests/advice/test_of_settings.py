@@ -571,6 +571,7 @@ def test_a_forecast_has_one_routing(told):
     assert "3× the mean" in wb.forecast(config)[0].forecast["routing"]
 
 
+@pytest.mark.slow
 @follows("sweeps/dispatch.py", "no placement is balanced")
 def test_copies_in_a_sweep(told):
     layer = {"top_k": 1, "tokens": 8, "hidden": 8, "dispatch": "alltoallv", "rounds": 5}

@@ -65,6 +65,7 @@ def test_a_report_of_nothing(told):
     assert wb.Study([finished(model="tiny-dense", max_steps=2, pairs_per_step=2)]).report().is_file()
 
 
+@pytest.mark.slow
 @follows("report/page.py", "name a file")
 def test_a_report_in_place_of_a_folder(told, study, tmp_path):
     assert study.report(told(study.report, tmp_path).rpartition("such as ")[2]).is_file()

@@ -82,6 +82,7 @@ def test_helpers_and_the_cache_change_nothing(length, as_large, monkeypatch):
     assert all_about(prepared(**length)) == all_about(small)
 
 
+@pytest.mark.slow
 def test_the_cache_serves_only_the_same_tokens(as_large, monkeypatch):
     as_large()
     hashes = {prepared(num_train_epochs=1, **changes).schedule.identity() for changes in (
@@ -93,6 +94,7 @@ def test_the_cache_serves_only_the_same_tokens(as_large, monkeypatch):
     prepared(num_train_epochs=3, seed=5, beta=0.5)
 
 
+@pytest.mark.slow
 def test_ranks_read_the_cache_and_train_the_same(as_large, monkeypatch):
     settings = BASE.replace(max_steps=4, ranks=2).given()
     small = finished(**settings)
@@ -112,6 +114,7 @@ def test_tokens_travel_with_the_job_if_ranks_cannot_open_them(as_large):
     assert sent.hash_of(9) == elsewhere.hash_of(9) == run.schedule.hash_of(9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pairs", "tokens"])
 def test_a_damaged_cache_is_never_trained_on(kind, as_large):
     as_large()

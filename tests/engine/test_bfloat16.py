@@ -17,6 +17,7 @@ def distance(got, want):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -39,6 +40,7 @@ def test_the_gradient_is_near_the_plain_twins_and_float32s(settings):
     assert 1e-3 < distance(got, wb.gradients(twin.replace(dtype="float32"))) < 4e-2
 
 
+@pytest.mark.slow
 def test_activations_travel_in_half_the_bytes_and_gradients_whole():
     settings = {"ranks": 4, "tensor_parallel_degree": 2, "pipeline_parallel_degree": 2, "dispatch": "allgather"}
     wide, narrow = (finished(**settings, max_steps=1, dtype=dtype) for dtype in ("float32", "bfloat16"))
@@ -54,6 +56,7 @@ def test_updates_too_small_for_bfloat16_add_up_in_the_master_weights():
     assert narrow.steps["loss"][0] == pytest.approx(np.log(2))
 
 
+@pytest.mark.slow
 def test_dtype_is_an_axis_with_a_speed_up_bytes_and_a_distance():
     base = wb.Config(ranks=2, max_steps=2, pairs_per_step=5, rounds=0, dispatch="allgather")
     study = wb.ablate(base, dtype=["float32", "bfloat16"], overlap=["none", "paired"])

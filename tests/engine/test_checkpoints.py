@@ -43,6 +43,7 @@ def state(folder):
     return {key: found.whole(*key.split("/")) for key in found.fragments()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -70,6 +71,7 @@ def test_the_same_layout_resumes_bit_for_bit(layout):
     assert all(np.array_equal(got[key], want[key]) for key in want)
 
 
+@pytest.mark.slow
 def test_other_layouts_open_it_and_the_ledger_shows_what_is_broadcast():
     whole = finished(**BASE, ranks=4, tensor_parallel_degree=2, sharding="stage1", dispatch="allgather")
     model = Architecture(**whole.architecture)

@@ -19,6 +19,7 @@ def recorded(tmp_path_factory):
     return finished(**SKEWED, ranks=2, max_steps=4, output_dir=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -114,6 +115,7 @@ def test_forced_routing_does_not_depend_on_the_layout_and_trains_the_router():
 # ---- expert_placement
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -159,6 +161,7 @@ def test_waiting_for_experts_is_that_on_the_way_back(recorded):
     assert skew.waiting_for_experts(recorded) == pytest.approx(share) and share > 0
 
 
+@pytest.mark.slow
 def test_a_checkpoint_does_not_depend_on_placement(recorded):
     placed = {"ranks": 2, "expert_placement": recorded, "redundant_experts": 2}
     settings = {"forced_routing": 6, "max_steps": 4, "ref_model_update_steps": 3}

@@ -29,6 +29,7 @@ def test_gradient_equals_one_ranks(ranks, name, overlap, permute):
     assert_one_rank_gradient(ranks=ranks, dispatch=name, dual_batch_overlap=overlap, use_fused_moe_permute=permute)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("name", DISPATCHERS)
 @pytest.mark.parametrize("fused", [False, True])
@@ -36,6 +37,7 @@ def test_ranks_with_no_pairs(ranks, name, fused):
     assert_one_rank_gradient(ranks=ranks, dispatch=name, pairs_per_step=1, dual_batch_overlap=fused, fused=fused)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISPATCHERS)
 def test_replicated_expert_groups_with_the_balance_loss(name):
     assert_one_rank_gradient(ranks=4, expert_parallel_degree=2, dispatch=name, router_aux_loss_coef=0.5)
@@ -78,6 +80,7 @@ def around(function, name, monkeypatch):
     return "forced"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("name", DISPATCHERS)
 @pytest.mark.parametrize("fused", [False, True])

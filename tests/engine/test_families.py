@@ -44,6 +44,7 @@ def test_each_dispatcher(preset, dispatch):
     assert_gradient_and_ledger(preset, ranks=2, dispatch=dispatch, dual_batch_overlap=True, router_aux_loss_coef=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "layout"), sampled(PRESETS, ["tensor+sharded", "sequence+pipeline", "tensor 4"]))
 def test_each_layout(preset, layout):
     assert_gradient_and_ledger(preset, **LAYOUTS[layout])
@@ -56,6 +57,7 @@ def test_each_kernel_alone(preset, toggle):
     assert_one_rank_gradient(model=preset, fused=False, **{toggle: True})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "extra"), sampled(WITH_EXPERTS, ["lora", "overlap", "padded rows", "one pair"]))
 def test_the_other_options_on_split_tensors(preset, extra):
     assert_gradient_and_ledger(preset, **LAYOUTS["sequence+sharded"], **EXTRAS[extra])
@@ -70,6 +72,7 @@ def test_biases_on_split_inputs_are_added_once(layout):
     assert_exact("tiny-ernie", **biased, **LAYOUTS[layout])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESETS)
 def test_resumes_bit_for_bit(preset):
     settings = {**BASE, "model": preset, "ranks": 2, "max_steps": 3, "save_steps": 2, "ref_model_update_steps": 1}
@@ -85,6 +88,7 @@ def test_a_token_keeps_to_its_best_groups():
     assert max(len(set(row)) for row in groups.tolist()) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import workbench as wb
-from support import finished
+from support import finished, until
 from workbench import protocol, rules
 from workbench.errors import RunError
 from workbench.parallel import dispatch
@@ -160,15 +160,21 @@ def test_idle_workers_sleep_and_are_replaced_if_they_die():
 
 def test_ranks_that_are_ended_leave_no_files():
     """Each would hold a few MB of /dev/shm until a reboot, and a container has 64."""
-    wb.shutdown()
-    before = set(Path("/tmp").glob("hydra_*"))
-    finished(ranks=2, max_steps=1)
+
+    def file_of_a_new_launcher():
+        """None if another test has started one meanwhile."""
+        wb.shutdown()
+        before = set(Path("/tmp").glob("hydra_*"))
+        finished(ranks=2, max_steps=1)
+        new, *others = set(Path("/tmp").glob("hydra_*")) - before
+        return None if others else new
+
+    launcher = until(file_of_a_new_launcher)
     (warm,) = pool._pools.values()
     shared = [m.path for m in psutil.Process(warm.hellos[0].pid).memory_maps() if "mpich_shm" in m.path]
-    launchers = set(Path("/tmp").glob("hydra_*")) - before
-    assert shared and launchers
+    assert shared
     wb.shutdown()
-    assert [path for path in [*shared, *launchers] if Path(path).exists()] == []
+    assert [path for path in [*shared, launcher] if Path(path).exists()] == []
 
 
 def test_the_notebook_never_loads_paddle():

@@ -60,6 +60,7 @@ def test_each_axis_and_each_pair(model, layout):
     assert_like_one_rank(model=model, **LAYOUTS[layout])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["sharded", "tensor", "sequence+sharded", "pipeline+data"])
 def test_with_replicated_experts(layout):
     assert_like_one_rank(
@@ -93,6 +94,7 @@ EXTRAS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", EXTRAS)
 @pytest.mark.parametrize("layout", ["sequence+sharded", "tensor+pipeline"])
 def test_layouts_compose_with_the_rest(layout, extra):
@@ -123,6 +125,7 @@ def test_label_smoothing_with_the_fused_head():
     assert_one_rank_gradient(model="tiny-dense", label_smoothing=0.2, use_fused_head_and_loss_fn=True)
 
 
+@pytest.mark.slow
 def test_token_accuracy_looks_across_vocabulary_shards():
     settings = {"model": "tiny-dense", "loss_type": "sft", "eval_data": 0.05, "max_steps": 6, "learning_rate": 3e-3}
     one = finished(**settings).table("evaluation")["token_accuracy"][0]

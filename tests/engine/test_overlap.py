@@ -20,6 +20,7 @@ def test_paired_with_every_dispatcher(name, micro_batches):
     assert_one_rank_gradient(**PAIRED, dispatch=name, micro_batches=micro_batches, router_aux_loss_coef=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -36,6 +36,7 @@ def late_correction(slots, step, *rest):
 both_types = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 
+@pytest.mark.slow
 def test_doubled_expert_gradients():
     wb.register("kernel", doubled_experts, replaces="use_fused_linear")
     found = verdict({"use_fused_linear": "doubled_experts"}, ranks=2)
@@ -43,6 +44,7 @@ def test_doubled_expert_gradients():
     assert ".experts." in found.parameter and found.parameter in found.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [2, 1.3])
 def test_expert_gradients_that_are_too_large_are_no_flips_in_bfloat16(factor):
     def too_large(x, weight, bias=None, counts=None):
@@ -193,6 +195,7 @@ def test_another_optimizer_in_both_runs_is_no_difference_between_them():
     assert [parity.compare(other, run).verdict for other in (run, as_first_released)] == ["same", "same"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "value", "gradient"),
     [(3, 0, 0), (6, 0, 0), (5, 1, 0), (4, 1, 1.5), (4, 1.1, 1.1)],
@@ -290,6 +293,7 @@ def test_rounding_that_has_grown_hides_only_the_steps_after_it(steps, undecidabl
     assert (found.verdict, found.agrees_to, found.undecidable) == ("same", 4, undecidable), found.reason
 
 
+@pytest.mark.slow
 def test_rounding_that_drops_the_other_copy_of_a_prompts_token_is_a_flip():
     def favouring(sign):
         def nudged(x, experts, weights, exchange):

@@ -3,6 +3,7 @@ import pytest
 import random_configs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_config_trains_like_its_twin(seed, tmp_path):
     config = random_configs.draw(seed, clusters=seed >= 4)

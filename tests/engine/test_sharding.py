@@ -18,6 +18,7 @@ def name(settings):
     return "-".join(str(value) if isinstance(value, str) else key for key, value in settings.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -53,6 +53,7 @@ def check(**settings):
         assert_routing_stays_on_the_device(log, waits=2 if nodes else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [case if case in SAMPLE else pytest.param(case, marks=pytest.mark.exhaustive) for case in MATRIX],
@@ -77,6 +78,7 @@ MORE = {name: {"ranks": 4, **TENSOR, **PIPELINE, **extra} for name, extra in EXT
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MORE)
 def test_with_the_rest(name):
     check(**MORE[name])

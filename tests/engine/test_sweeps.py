@@ -30,6 +30,7 @@ def test_counted_bytes_follow_the_formula_and_cross_at_top_k_equal_to_ranks():
     assert len(sweep.figure().axes) == 2
 
 
+@pytest.mark.slow
 def test_sweeps_have_intervals_and_verdicts():
     slow = {"top_k": 4, "tokens": 64, "link": "10Mbit/s", "backward": False}
     _, twice_the_bytes = wb.sweep_dispatch(**SMALL, **slow, dispatch=["allgather", "alltoallv"]).table.itertuples()
@@ -149,6 +150,7 @@ def test_a_closed_dispatch_widget_stops_listening_for_new_dispatchers():
     assert registry.listeners == before
 
 
+@pytest.mark.slow
 def test_every_kernel_is_compared_with_its_twin():
     sweep = wb.sweep_kernels(widths="tiny", tokens=40, rounds=1)
     assert sweep.table["kernel"].tolist() == list(KERNEL_OF_TOGGLE.values())

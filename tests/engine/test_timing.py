@@ -50,6 +50,7 @@ def logged_rounds(**settings):
     return study, [updates[start : start + 8] for start in range(0, len(updates), 8)]
 
 
+@pytest.mark.slow
 def test_resident_runs_take_each_step_in_turn():
     study, updates = logged_rounds()
     turns = [own[start : start + 2] for own in updates for start in range(0, 8, 2)]
@@ -59,6 +60,7 @@ def test_resident_runs_take_each_step_in_turn():
     assert "were resident together" in study.report().read_text()
 
 
+@pytest.mark.slow
 def test_runs_that_do_not_fit_together_are_timed_one_after_another(monkeypatch):
     monkeypatch.setattr(rounds, "free_memory_bytes", lambda: 0)
     study, updates = logged_rounds()
@@ -68,6 +70,7 @@ def test_runs_that_do_not_fit_together_are_timed_one_after_another(monkeypatch):
     assert "were timed one after another" in study.report().read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_running_out_of_memory_while_resident_fails_no_run(is_killed, monkeypatch):
     marker = os.path.abspath("has failed")
@@ -92,6 +95,7 @@ def test_runs_on_different_numbers_of_ranks_are_resident_together():
     assert [(entry.resident, len(entry.timings)) for entry in study.rounds] == 5 * [(True, 2)]
 
 
+@pytest.mark.slow
 def test_timing_ends_with_a_verdict_which_the_json_has():
     wb.register("kernel", pausing, replaces="use_fused_adamw")
     study = wb.ablate(TINY, use_fused_adamw=[True, "pausing"])
@@ -102,6 +106,7 @@ def test_timing_ends_with_a_verdict_which_the_json_has():
     assert wb.ablate(TINY, use_fused_adamw=[True, "pausing"]).rounds == study.rounds == wb.load(study.folder).rounds
 
 
+@pytest.mark.slow
 def test_a_limit_ends_the_timing_and_a_higher_one_goes_on_from_there():
     wb.register("kernel", pausing, replaces="use_fused_adamw")
     short = wb.ablate(TINY.replace(timing_seconds=2), use_fused_adamw=[True, "pausing"])
@@ -113,6 +118,7 @@ def test_a_limit_ends_the_timing_and_a_higher_one_goes_on_from_there():
     assert "timing_seconds=100" in shell_command(longer.select([0]))
 
 
+@pytest.mark.slow
 def test_only_a_round_that_the_limit_made_the_last_is_marked_so(monkeypatch):
     monkeypatch.setattr(Rule, "has_time_for", lambda rule, study, runs: len(study.rounds) < rule.seconds / 1000)
     monkeypatch.setattr(statistics, "holm", lambda p_values: [False for _ in p_values])  # no verdict by chance
@@ -123,6 +129,7 @@ def test_only_a_round_that_the_limit_made_the_last_is_marked_so(monkeypatch):
     assert "where time ran out" in study.report().read_text()
 
 
+@pytest.mark.slow
 def test_another_resolution_judges_the_same_rounds_anew():
     axes = {"stall_seconds": [600, 601]}
     fine = wb.ablate(TINY.replace(rounds=30, resolution=0.001), axes)

@@ -44,6 +44,7 @@ def test_presets_learn_the_builtin_pairs(model):
     assert not set(pairs.query("split == 'train'")["origin"]) & set(pairs.query("split == 'held-out'")["origin"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("toggle", TOGGLES)
 def test_each_toggle_changes_the_code_and_not_the_gradient(toggle):
     assert_one_rank_gradient(fused=False, hidden_dropout=0.1, **{toggle: True})
@@ -151,6 +152,7 @@ def test_time_by_operator_names_every_kernel():
     assert set(operators.query("operator == 'attention'")["direction"]) == {"forward", "backward"}
 
 
+@pytest.mark.slow
 def test_a_small_run_after_a_large_one_reports_its_own_memory():
     wb.shutdown()
     small = {**DENSE, "max_steps": 2}

@@ -64,6 +64,7 @@ AS_ON_CLUSTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", AS_ON_CLUSTERS)
 def test_as_on_clusters(case):
     assert_exact(**AS_ON_CLUSTERS[case])

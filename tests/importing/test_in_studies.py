@@ -47,6 +47,7 @@ def test_beside_other_runs_they_change_nothing_of_those(imports):
     assert set(study.table()["baseline"][:4]) == {"slow (imported)"}
 
 
+@pytest.mark.slow
 def test_what_a_source_lacks_is_missing_everywhere(imports):
     study = imports + wb.load(RELEASED)
     log, _, kineto, paddle, _ = study.labels[:5]

@@ -12,6 +12,7 @@ import pytest
 import workbench as wb
 
 
+@pytest.mark.slow
 def test_a_real_log_and_a_real_trace_import_with_their_own_step_times():
     with open("train.log", "wb") as log:
         subprocess.run(

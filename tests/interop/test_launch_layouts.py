@@ -142,6 +142,7 @@ def parsed(target, request, tmp_path_factory):
     return {kind: [next(answers) for _ in of_a_kind] for kind, of_a_kind in kinds.items()}
 
 
+@pytest.mark.slow
 def test_the_trainer_ends_up_with_the_layout(target, parsed):
     keys = TARGETS[target].degrees
     for config, _, theirs in parsed["honoured"]:
@@ -174,6 +175,7 @@ def test_the_parser_refuses_an_unknown_key(parsed):
     assert "stride_of_logs" in parsed["unknown key"][0].parsed["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_layout_reads_back(name):
     seen = []

@@ -60,6 +60,7 @@ def assert_agree(native, stock):
     assert parity.verdict == "same", parity.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 def test_trainers_agree(runs, name):
     assert_agree(*runs[name])

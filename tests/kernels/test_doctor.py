@@ -39,6 +39,7 @@ def test_every_kernel_passes_in_each_type_that_it_meets():
     assert {check.name for check in found} == {*(f"{name} in float32" for name in FUSED), *narrow}
 
 
+@pytest.mark.slow
 def test_every_collective_passes():
     found = list(device_checks.collectives("cpu", 2))
     assert len(found) == 12 and all(check.ok for check in found), found

@@ -151,6 +151,7 @@ def test_every_byte_is_read_as_on_the_cpu():
     np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.slow
 @dtypes
 @shapes
 @pytest.mark.parametrize(("copies", "capacity"), [(1, None), (3, None), (3, 150)])

@@ -32,6 +32,7 @@ def python(*arguments, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles(capability, tmp_path):
     script = Path(__file__).with_name("compile_triton.py")

@@ -118,6 +118,7 @@ def test_a_run_that_is_killed_in_its_last_evaluation_takes_no_step_again(monkeyp
     assert (run.status, run.table("evaluation")["step"].tolist(), len(run.table("timeline")) > 0) == ("ok", [3], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("save_steps", "seconds", "goes_on"), [(None, 0, True), (None, 1e9, False), (0, 0, False)])
 def test_stop_saves_a_long_run_unasked_until_it_has_finished(save_steps, seconds, goes_on, monkeypatch):
     monkeypatch.setattr(experiments, "WORTH_SAVING_SECONDS", seconds)
@@ -143,6 +144,7 @@ def test_a_journal_that_is_cut_anywhere_gives_the_steps_before_the_cut():
     assert len(losses) == 4 and len(lengths) > 2
 
 
+@pytest.mark.slow
 def test_a_run_of_the_same_settings_that_finished_earlier_does_not_hide_a_stopped_one():
     config = BASE.replace(max_steps=6, eval_data=None, eval_steps=None)
     (first,) = wb.ablate(config)
@@ -158,6 +160,7 @@ def test_a_run_of_the_same_settings_that_finished_earlier_does_not_hide_a_stoppe
     assert again.status == "ok" and again != first
 
 
+@pytest.mark.slow
 def test_the_notebook_keeps_nothing_of_a_step():
     """Counted allocations, not a clock. The tables of these 40 steps are over 1 MB as rows."""
     held = {}

@@ -21,6 +21,7 @@ def ids(*arguments, **options):
     return wb.generate(*arguments, **{"max_new_tokens": 6, **options})["ids"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"lora": True, "lora_experts": True, "ranks": 2, "learning_rate": 2e-2}])
 def test_a_run_its_checkpoint_and_its_export_reply_alike(settings, workbench):
     run = finished(save_steps=3, **settings)

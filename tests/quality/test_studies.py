@@ -121,6 +121,7 @@ def test_it_warns_when_both_replies_become_less_likely():
     assert "Both replies became less likely under forgetting," in " ".join(study.findings())
 
 
+@pytest.mark.slow
 def test_runs_share_the_reference_unless_they_are_timed():
     base = BASE.replace(eval_data=None, eval_steps=None, reply_tokens=None, ranks=2, model="tiny-moe", max_steps=2)
 
@@ -161,6 +162,7 @@ def test_pairs_are_the_same_by_content_and_not_by_place():
     assert wb.Study([first, turned, copied]).quality()["verdict"].iloc[:3].notna().tolist() == [False, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "said"), [(1, "the last update diverged: learning_rate=1e+30."), (3, "failed")])
 def test_a_run_that_diverged_is_named_and_the_other_keeps_its_quality(steps, said):
     base = BASE.replace(max_steps=steps, eval_steps=None, eval_replies=0, reply_tokens=None)
@@ -216,6 +218,7 @@ def test_a_study_of_the_first_release_has_its_quality():
     assert row.accuracy == pytest.approx(last["rewards/accuracies"], abs=0.5 / last["pairs"]) and np.isnan(row.drift)
 
 
+@pytest.mark.slow
 def test_replies_are_those_of_the_trained_model_and_stay_text():
     pairs = [{"prompt": f"{HOSTILE} {n}", "chosen": "<b>", "rejected": "no"} for n in range(6)]
     base = BASE.replace(data=pairs, eval_data=pairs, learning_rate=2e-2, max_steps=20, eval_steps=None, reply_tokens=8)
@@ -231,6 +234,7 @@ def test_replies_are_those_of_the_trained_model_and_stay_text():
         assert HOSTILE not in html and "&lt;b&gt;</div>" in html and "starting model" in html
 
 
+@pytest.mark.slow
 def test_the_report_and_the_panels_lead_with_quality(rates):
     html = rates.report().read_text()
     assert html.index("trains a better model") < html.index("pick the longer") < html.index('alt="Held-out quality')

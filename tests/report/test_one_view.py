@@ -320,6 +320,7 @@ def evaluated(source):
     return names["study"]
 
 
+@pytest.mark.slow
 def test_reproducing_keeps_the_choice_of_baseline_and_runs(tmp_path):
     grid = wb.forecast(
         wb.Config(ranks=2), lengths=(8, 4, 4), dispatch=["allgather", "alltoallv"], recompute=[False, True]

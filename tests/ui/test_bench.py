@@ -113,6 +113,7 @@ def test_stop_keeps_what_is_finished(tmp_path):
     assert "Stopped" in bench._bar.status.value and "1 of 2" in bench._bar.status.value
 
 
+@pytest.mark.slow
 def test_time_more_goes_on_with_the_study_on_screen(tmp_path):
     bench = wb.Workbench(small(tmp_path, rounds=None, timing_seconds=0.001, resolution=0.99), stall_seconds=[600, 601])
     with pytest.raises(wb.InputError, match="press Run first"):
@@ -129,6 +130,7 @@ def test_time_more_goes_on_with_the_study_on_screen(tmp_path):
     assert bench.results.study is after and bench._bar.more.disabled
 
 
+@pytest.mark.slow
 def test_time_more_does_not_train_a_failed_run_again(tmp_path):
     base = small(tmp_path, max_grad_norm=0, max_steps=5)
     bench = wb.Workbench(base, learning_rate=[1e-3, 2e-3, 1e30])

@@ -71,6 +71,7 @@ def test_steps_of_unequal_lengths_and_a_profile_in_memory_are_copied():
     assert_on_screen(widget, study)
 
 
+@pytest.mark.slow
 def test_a_recorded_routing_is_copied_even_if_its_folder_has_gone():
     run = finished(ranks=2, record_routing=True, max_steps=1, output_dir="recorded")
     widget = Forecast(wb.Config(ranks=2), recorded=run)

@@ -54,6 +54,7 @@ def legend_of(figure):
     }
 
 
+@pytest.mark.slow
 def test_every_dispatcher_has_a_colour_of_its_own(six_more):
     colours = legend_of(wb.plots.scaling(MOE, ranks=[8]))
     assert set(colours) == set(forecastable(with_nodes=False)) and len(set(colours.values())) == len(colours) > 8
@@ -74,6 +75,7 @@ def test_every_dispatcher_has_a_colour_of_its_own(six_more):
     assert len(set(legend_of(sweep.figure()).values())) == len(DISPATCHERS)
 
 
+@pytest.mark.slow
 def test_the_widgets_offer_every_dispatcher(six_more):
     assert [tick.description for tick in DispatchSweep().dispatchers.children] == list(DISPATCHERS)
     assert list(Forecast(MOE)._controls["dispatch"].options) == forecastable()
@@ -93,6 +95,7 @@ def test_a_sweep_on_screen_offers_a_new_dispatcher_and_keeps_its_ticks():
     assert [tick.value for tick in tool.dispatchers.children] == [*before, False]
 
 
+@pytest.mark.slow
 def test_a_forecast_on_screen_offers_a_new_dispatcher_if_it_declares_its_traffic():
     listeners = list(registry.listeners)
     widget = Forecast(MOE.replace(dispatch="alltoallv_dedup"))

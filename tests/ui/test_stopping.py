@@ -107,6 +107,7 @@ def slow_kernel_sweep():
     return tool
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [slow_dispatch_sweep, slow_kernel_sweep])
 def test_closing_a_sweep_stops_it(make, no_traceback):
     wb.shutdown()
@@ -121,6 +122,7 @@ def test_closing_a_sweep_stops_it(make, no_traceback):
     until(lambda: not any(map(is_alive, ranks)))
 
 
+@pytest.mark.slow
 def test_stop_and_close_cancel_what_is_queued_and_leave_the_running_study_alone(training):
     bench = training()
     ranks = ranks_at_work()

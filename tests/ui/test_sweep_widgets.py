@@ -41,6 +41,7 @@ def small_kernel_sweep():
     return tool
 
 
+@pytest.mark.slow
 def test_a_dispatch_sweep_is_copied_exported_and_opened_again():
     tool = small_dispatch_sweep()
     assert tool.fixed["capacity_factor"].disabled and tool.skew.disabled and tool._takeaways.export_csv.disabled
@@ -76,6 +77,7 @@ def test_a_replay_is_copied_and_opened_again():
     assert (later.routing.value, later._outdated.value) == ("replayed", "")
 
 
+@pytest.mark.slow
 def test_a_kernel_sweep_is_copied_before_and_after_it_is_run():
     tool = small_kernel_sweep()
     before = copied(tool)["sweep"]
@@ -127,6 +129,7 @@ def test_a_sweep_that_cannot_be_saved_is_still_shown():
     assert tool._drawing.wait(PATIENCE) and exported_table(tool)["tokens"].tolist() == [8, 16]
 
 
+@pytest.mark.slow
 def test_the_command_saves_a_sweep_and_a_damaged_file_is_refused(workbench):
     workbench("kernels", "--kernels=swiglu", "--widths=tiny", "--tokens=8", "--set=threads=1", "--save=saved.json")
     tool = KernelSweep().load("saved.json")
