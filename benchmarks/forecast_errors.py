@@ -1,4 +1,4 @@
-"""Prints the forecast's tables of errors, for docs/forecast.md.
+"""Prints the forecast's tables of errors, for docs/forecast_errors.md.
 
     python benchmarks/forecast_errors.py --tables ../shared/data/collectives --keep runs/forecast-errors
 

@@ -1,4 +1,4 @@
-"""Fits the GPU profiles to published measurements, and prints their errors on what was left out, for docs/forecast.md.
+"""Fits the GPU profiles to published measurements, and prints their errors on what was left out.
 
     python benchmarks/gpu_profiles.py ../shared/data [--write]
 

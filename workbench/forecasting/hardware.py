@@ -95,7 +95,7 @@ class Spread(_Data):
 
 
 class Hardware(_Data):
-    """A kind of node. See docs/forecast.md for the fields."""
+    """A kind of node. See docs/hardware.md for the fields."""
 
     name: str
     device: Literal["cpu", "gpu"]
