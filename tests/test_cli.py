@@ -47,6 +47,7 @@ def test_exit_statuses(workbench):
     assert json.loads(out)["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_score_and_data(workbench):
     Path("p.csv").write_text("prompt,chosen,rejected\nHi,NA,007\nHo,same,same\n")
     (row,) = json.loads(workbench("score", "--set", "data=p.csv", "--json")[0])
@@ -92,6 +93,7 @@ def test_doctor_verifies_every_kind_of_layout(workbench):
     assert {f"parity, ranks=2, dispatch={name}" for name in DISPATCHERS} <= set(layouts)
 
 
+@pytest.mark.slow
 def test_a_run_says_what_limits_its_figures(workbench):
     rows = ["prompt,chosen,rejected", "Un café ?,Très volontiers,Non", "Du thé ?,Oui,Oui"]
     Path("pairs.csv").write_bytes("\n".join(rows).encode("cp1252"))

@@ -97,6 +97,7 @@ def test_a_kept_tensor_can_be_used_on_both_sides_of_a_collective():
     assert_one_rank_gradient(ranks=2, dispatch="around")
 
 
+@pytest.mark.slow
 def test_helpers_from_the_users_own_file_travel_too(cell, tmp_path, monkeypatch):
     (tmp_path / "my_helpers.py").write_text("SHIFT = 3.0\ndef shifted(x):\n    return x + SHIFT\n")
     monkeypatch.syspath_prepend(tmp_path)

@@ -169,6 +169,7 @@ def test_the_default_limit_still_gives_slow_steps_an_interval():
     assert len(study.rounds) == 5 and study.speedups[study[1]].has_interval
 
 
+@pytest.mark.slow
 def test_the_estimate_of_the_time_to_decide_is_of_the_right_size():
     ratios = []
     for seed in range(40):

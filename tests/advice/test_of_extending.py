@@ -113,6 +113,7 @@ def test_a_dispatcher_with_no_cost(told):
     assert len(wb.forecast(wb.Config(ranks=2, dispatch="mine"))) == 1
 
 
+@pytest.mark.slow
 @follows("training/objective.py", "must return a tensor")
 @follows("cli/check.py", "with --register")
 def test_a_loss_from_its_first_run_to_its_check(told, workbench):

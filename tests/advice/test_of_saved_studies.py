@@ -59,6 +59,7 @@ def test_continuing_from_another_working_folder(told, monkeypatch):
     assert wb.resume(study.folder).runs == study.runs
 
 
+@pytest.mark.slow
 @follows("cli/studies.py", "write it as RUN=NAME")
 @follows("cli/studies.py", "the study has no run")
 def test_naming_runs_in_a_report_from_the_shell(told, workbench):

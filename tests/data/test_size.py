@@ -70,6 +70,7 @@ def forbid_helpers(monkeypatch):
     monkeypatch.setattr(helpers, "each", lambda *_, **__: pytest.fail("it was not taken from the cache"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"max_steps": 9}, {"num_train_epochs": 1.5}], ids=str)
 def test_helpers_and_the_cache_change_nothing(length, as_large, monkeypatch):
     small = prepared(**length)
@@ -104,6 +105,7 @@ def test_ranks_read_the_cache_and_train_the_same(as_large, monkeypatch):
     np.testing.assert_array_equal(large.arrays["gradient 2"], small.arrays["gradient 2"])
 
 
+@pytest.mark.slow
 def test_tokens_travel_with_the_job_if_ranks_cannot_open_them(as_large):
     as_large()
     run = prepared(num_train_epochs=1)

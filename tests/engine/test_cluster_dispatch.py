@@ -95,6 +95,7 @@ def test_the_bytes_saved_stand_beside_the_price():
 # ---- forced_routing
 
 
+@pytest.mark.slow
 def test_forced_routing_has_the_skew_that_was_asked_for(recorded):
     uniform = finished(forced_routing="uniform", record_routing=True, max_steps=4)
     for run, wanted in ((recorded, 6), (uniform, 1)):
@@ -172,6 +173,7 @@ def test_a_checkpoint_does_not_depend_on_placement(recorded):
     assert elsewhere.steps["grad_norm"].tolist() == pytest.approx(alike.steps["grad_norm"].tolist(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sweep_covers_the_new_choices():
     sweep = wb.sweep_dispatch(
         ranks=4, ranks_per_node=2, top_k=4, tokens=256, hidden=128, expert_width=8, rounds=5,

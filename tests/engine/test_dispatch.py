@@ -139,6 +139,7 @@ def test_a_capacity_drops_the_lowest_weights_and_counts_them():
     assert any("dropped" in notice for notice in run.notices)
 
 
+@pytest.mark.slow
 def test_overlap_hides_communication_that_is_otherwise_exposed():
     def hidden_share(overlap):
         calls = finished(ranks=2, link="100MbE", dual_batch_overlap=overlap, max_steps=1).table("calls")

@@ -134,12 +134,14 @@ def test_token_accuracy_looks_across_vocabulary_shards():
     assert split.table("evaluation")["token_accuracy"][0] == pytest.approx(one)
 
 
+@pytest.mark.slow
 def test_partial_send_divides_the_stage_bytes_by_the_tensor_degree():
     whole, partial = (finished(**LAYOUTS["tensor+pipeline"], partial_send_recv=on, max_steps=1) for on in (False, True))
     assert sent(whole, purpose="pipeline") == 2 * sent(partial, purpose="pipeline") > 0
     assert whole.steps["grad_norm"][0] == partial.steps["grad_norm"][0]
 
 
+@pytest.mark.slow
 def test_partial_send_is_turned_off_under_sequence_parallelism_and_would_be_wrong(monkeypatch):
     config = wb.Config(**LAYOUTS["sequence+pipeline"], model="tiny-dense", partial_send_recv=True, max_steps=2)
     ruled = wb.run(config)

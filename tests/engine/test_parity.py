@@ -59,6 +59,7 @@ def test_expert_gradients_that_are_too_large_are_no_flips_in_bfloat16(factor):
     assert right.verdict == "same" and right.agrees_to >= 1 and right.error < ties.LARGEST_EFFECT
 
 
+@pytest.mark.slow
 @both_types
 def test_a_router_with_no_gradient(dtype):
     wb.register("dispatcher", deaf_router)
@@ -218,6 +219,7 @@ def test_a_dispatcher_that_goes_wrong_later_is_caught_there(step, value, gradien
     assert "rounding" not in found.reason
 
 
+@pytest.mark.slow
 def test_agreement_is_not_claimed_for_steps_whose_state_went_unrecorded():
     calls = []
 
@@ -231,6 +233,7 @@ def test_agreement_is_not_claimed_for_steps_whose_state_went_unrecorded():
     assert (found.verdict, found.agrees_to, found.parts_at) == ("differs", 16, 20), found.reason
 
 
+@pytest.mark.slow
 def test_rounding_is_not_offered_for_an_error_that_it_cannot_explain():
     def nudged_and_wrong(x, weight, bias=None, counts=None):
         y = linear.fused(x, weight if counts is None else 1.46 * weight - 0.46 * weight.detach(), bias, counts)
@@ -310,6 +313,7 @@ def test_rounding_that_drops_the_other_copy_of_a_prompts_token_is_a_flip():
     assert "near-tied routing flipped" in parity.compare_records(earlier, later).reason
 
 
+@pytest.mark.slow
 def test_other_mathematics_is_not_comparable():
     base, other = finished(), finished(beta=0.2)
     assert parity.compare(base, other).reason == "the mathematics differs in beta"

@@ -55,6 +55,7 @@ def by_kind(*runs):
     return [row for _, row in wb.plots.memory_by_kind.data(wb.Study(runs)).iterrows()]
 
 
+@pytest.mark.slow
 def test_each_granularity_keeps_less_than_the_one_before():
     plain = {**DENSE, "use_flash_attention": False, "max_steps": 2}
     granularities = ("core_attn", "full_attn", "full")
@@ -63,6 +64,7 @@ def test_each_granularity_keeps_less_than_the_one_before():
     assert all(less < 0.9 * more for more, less in itertools.pairwise(kept)), kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_each_stage_shards_one_more_kind_and_is_forecast_so(dtype):
     settings = {**DENSE, "ranks": 4, "max_steps": 1, "micro_batches": 2, "dtype": dtype}

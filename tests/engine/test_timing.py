@@ -90,6 +90,7 @@ def test_running_out_of_memory_while_resident_fails_no_run(is_killed, monkeypatc
     assert [entry.resident for entry in study.rounds] == 5 * [False]
 
 
+@pytest.mark.slow
 def test_runs_on_different_numbers_of_ranks_are_resident_together():
     study = wb.ablate(TINY.replace(rounds=5, pairs_per_step=2), ranks=[1, 2])
     assert [(entry.resident, len(entry.timings)) for entry in study.rounds] == 5 * [(True, 2)]

@@ -116,6 +116,7 @@ def test_epochs_take_every_pair_and_reshuffle():
     assert seen[:7] != seen[7:]
 
 
+@pytest.mark.slow
 def test_reference_values_are_cached_by_all_that_decides_them(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
     file = tmp_path / "pairs.jsonl"

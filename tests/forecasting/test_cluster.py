@@ -141,6 +141,7 @@ def test_runs_that_cannot_anchor():
             wb.calibrate(runs=runs)
 
 
+@pytest.mark.slow
 def test_the_panel_sets_a_log_against_its_own_forecast():
     run = wb.import_run(megatron_log("first.log", 1.5 * seconds(DENSE, "h100")), DENSE)
     others = wb.forecast(DENSE.replace(recompute=True))

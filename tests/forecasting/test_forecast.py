@@ -142,6 +142,7 @@ def test_recorded_routing_carries_over_to_other_layouts():
     assert (wb.Study([two]) + carried).labels[1].endswith("(modelled)")
 
 
+@pytest.mark.slow
 def test_forecasts_are_shown_and_saved_like_runs(tmp_path):
     base = MOE.replace(output_dir=tmp_path / "saved")
     study = wb.forecast(base, hardware=["a100", "h100"], dispatch=["allgather", "alltoallv"])
@@ -261,6 +262,7 @@ def test_paddle_stays_out():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_a_saved_forecasts_report_has_its_crossover_and_scaling():
     base = wb.Config(model="Mixtral-8x7B", dtype="bfloat16", ranks=8, pairs_per_step=16, output_dir="saved")
     wb.forecast(base, hardware="a100+ethernet", lengths=(64, 32, 32), routing=2.0)
@@ -272,6 +274,7 @@ def test_a_saved_forecasts_report_has_its_crossover_and_scaling():
     assert 'alt="Crossover map. Which' in html and 'alt="Scaling curve. Does' in html
 
 
+@pytest.mark.slow
 def test_the_search_and_the_widget_judge_memory_by_the_fullest_step():
     lengths = [8] * 16 + [24_000] * 8
     pairs = [{"prompt": f"Q{n}", "chosen": "a" * size, "rejected": "b" * size} for n, size in enumerate(lengths)]

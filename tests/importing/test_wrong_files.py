@@ -87,6 +87,7 @@ def damaged(draw):
     return content
 
 
+@pytest.mark.slow
 @settings(max_examples=250, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(damaged(), min_size=1, max_size=2))
 def test_damaged_files_give_a_run_or_an_input_error(contents):

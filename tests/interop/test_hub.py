@@ -31,6 +31,7 @@ def revisions(monkeypatch):
     hub._download.cache_clear()
 
 
+@pytest.mark.slow
 def test_a_revision_is_taken_and_its_commit_recorded(revisions):
     newest, pinned = (finished(**SHORT, model=name) for name in ("team/model", "team/model@v2"))
     assert (newest.commits, pinned.commits) == ({"team/model": FIRST}, {"team/model@v2": SECOND})

@@ -115,6 +115,7 @@ def test_an_export_keeps_each_named_template(built):
     assert load_tokenizer(folder).template == load_tokenizer(None, named).template
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("umask", [0o022, 0o007])
 def test_files_get_the_users_usual_permissions(umask):
     wb.shutdown()  # ranks take their umask when they start

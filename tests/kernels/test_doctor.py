@@ -32,6 +32,7 @@ def errors_of(kernel, **settings):
     return [event.error for event in events]
 
 
+@pytest.mark.slow
 def test_every_kernel_passes_in_each_type_that_it_meets():
     found = list(device_checks.kernels("cpu"))
     assert all(check.ok for check in found), found

@@ -231,6 +231,7 @@ def logged_by_visualdl(folder, tag):
     return [(point.id, point.value) for point in LogReader(file_path=str(path)).get_data("scalar", tag)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("viewer", "read"), [("tensorboard", logged_by_tensorboard), ("visualdl", logged_by_visualdl)])
 def test_a_viewer_gets_each_step_of_a_continued_run_once(viewer, read):
     config = BASE.replace(max_steps=6, report_to=viewer)

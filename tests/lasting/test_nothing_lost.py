@@ -55,6 +55,7 @@ def put_a_file_in_its_place():
     Path("study").touch()
 
 
+@pytest.mark.slow
 def test_a_study_outlives_its_folder():
     study = study_with(put_a_file_in_its_place, BASE.replace(rounds=5), packing=[True, False])
     assert [(run.status, len(run.steps)) for run in study] == [("ok", 4)] * 2

@@ -93,6 +93,7 @@ def test_only_its_name_or_its_folder_lets_a_study_grow_and_never_its_copy():
     assert folder_of(BASE.replace(study_name="X"), seed=[0, 1]) == elsewhere.folder == wb.load("X").folder
 
 
+@pytest.mark.slow
 def test_a_smaller_plan_does_not_make_the_study_forget_what_it_has_left_undone():
     def stop_in_the_third(experiment, _):
         if experiment.progress.current == 2:

@@ -44,6 +44,7 @@ def test_any_move_on_offer_is_forecast_and_copied_with_the_same_numbers():
         assert_on_screen(widget, copied(widget)["study"])
 
 
+@pytest.mark.slow
 def test_the_best_layout_keeps_its_lengths_and_hardware_in_every_form():
     widget = Forecast(MOE.replace(output_dir="job"))
     widget.set(prompt=2048, chosen=1024, rejected=1024, hardware="a100+ethernet")

@@ -74,6 +74,7 @@ def test_closing_the_workbench_stops_its_study(training):
     assert len(ranks) == 2 and "bench-error" not in bench.results._body.value
 
 
+@pytest.mark.slow
 def test_closing_the_workbench_saves_the_checkpoint_that_stop_would(training):
     bench = training(save_steps=10**4)
     bench.close()

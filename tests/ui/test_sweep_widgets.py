@@ -121,6 +121,7 @@ def test_a_kernel_sweep_that_is_stopped_keeps_the_sizes_that_had_finished(monkey
     assert wb.load_sweep(tool._saved.value).about["unfinished"] == "it was stopped"
 
 
+@pytest.mark.slow
 def test_a_sweep_that_cannot_be_saved_is_still_shown():
     Path("runs").write_text("a file in the folder's place")
     tool = small_kernel_sweep()
