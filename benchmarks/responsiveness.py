@@ -62,7 +62,16 @@ class Idle:
 
 comm = Communicator(Idle(), Grid(2))
 x = paddle.ones([2, 4])
-each = seconds(lambda: comm["world"].all_to_all(x, [1, 1], [1, 1], Label("dispatch")).wait(), 0.3)
+TRANSFERS = 50  # about a step's
+
+
+def record_a_step() -> None:
+    for _ in range(TRANSFERS):
+        comm["world"].all_to_all(x, [1, 1], [1, 1], Label("dispatch")).wait()
+    comm.drain()
+
+
+each = seconds(record_a_step, 1) / TRANSFERS
 for row in study.comparisons:
     calls = row.run.table("calls").query("rank == 0 and step == 3")["calls"].sum() + 5  # and the phases
     compute = sum(row.timing.phases[name] for name in ("reference", "forward", "backward", "optimizer"))

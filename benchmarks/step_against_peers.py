@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -103,6 +104,9 @@ def against_peers() -> None:
     show("PaddleNLP, packed", ours(trainer="paddlenlp"), "the workbench", first)
     wide = trl("float32")
     show("TRL", wide, "the workbench", first)
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        print("This processor has no bfloat16 instructions, so that type is not compared.")
+        return
     narrow = trl("bfloat16")
     show("TRL, bfloat16", narrow, "TRL", wide)
     own_narrow = ours(dtype="bfloat16")
