@@ -19,6 +19,7 @@ from workbench.forecasting import transfers
 from workbench.forecasting.hardware import Curve, Hardware, Leg, Network, Rates, Relay
 from workbench.forecasting.ranks import Ranks
 from workbench.forecasting.routing import Skewed
+from workbench.rules import grid_of
 
 DEEPEP_SMS = 20
 """The streaming multiprocessors that DeepEP takes by default."""
@@ -119,7 +120,7 @@ def two_hop_calls(
     load = Skewed(1, model).load(c, 1, 0, batch)
     traffic = Traffic(model, load, batch, batch, number_bytes=2, capacity_factor=None, dispatch_dtype="float8")
     DISPATCHERS["two_hop"].traffic(traffic)
-    return c, transfers.dispatch_calls(traffic, Ranks.of(c), as_deepep=True)[0]
+    return c, transfers.dispatch_calls(traffic, Ranks.all(grid_of(c)), as_deepep=True)[0]
 
 
 def leg_seconds(hardware: Hardware, leg: Leg, *sizes: int) -> float:

@@ -122,7 +122,7 @@ def test_batches_are_those_of_the_engine(seed):
     flags = dict(zip(("packing", "share_prompt", "dual_batch_overlap"), random.random(3) < 0.5, strict=True))
     c = wb.Config(ranks=data * tensor, tensor_parallel_degree=tensor, micro_batches=micro, **flags)
     examples = [Example(*(np.ones(n, np.int64) for n in row), 0) for row in lengths]
-    found = Pairs(lengths).batches(c, Ranks.of(c))
+    found = Pairs(lengths).batches(c, Ranks.all(wb.rules.grid_of(c)))
     for rank in range(c.ranks):
         packed = [batch for halves in micro_batches(examples, c, rank // tensor) for batch in halves]
         assert found.tokens[rank].tolist() == [len(batch.tokens) for batch in packed]

@@ -77,6 +77,6 @@ def test_the_best_layout_also_fits_on_the_ranks_outside_the_sample(tmp_path):
 @pytest.mark.parametrize("axis", AXES)
 def test_peers_on_a_ranks_node_against_a_plain_count(axis, per_node):
     grid = Grid(48, tensor=2, pipeline=3, expert=8, node=per_node)
-    group = ranks.Ranks.all(grid, per_node).group(axis)
+    group = ranks.Ranks.all(grid).group(axis)
     expected = [sum(peer // per_node == rank // per_node for peer in grid.group(axis, rank)) - 1 for rank in range(48)]
     assert group.peers.inside.tolist() == expected

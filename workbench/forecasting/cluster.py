@@ -125,7 +125,7 @@ def _fit_network(hardware: Hardware, tests: Sequence[nccl_tests.Test]) -> tuple[
     config = Config()
     calls = []
     for test in tests:
-        group = Ranks.all(Grid(test.ranks), max(test.ranks // test.hosts, 1)).group("world")
+        group = Ranks.all(Grid(test.ranks, node=max(test.ranks // test.hosts, 1))).group("world")
         calls += [Call("gradients", test.op or "", group, sent / (test.ranks - 1), 1) for sent in test.sent]
     measured = np.concatenate([test.seconds for test in tests])
 

@@ -9,8 +9,6 @@ import numpy as np
 
 from workbench.arrays import Array
 from workbench.catalog.cost import Amount
-from workbench.config import Config
-from workbench.rules import grid_of
 from workbench.topology.grid import Axis, Grid
 
 FEWEST_SAMPLED = 64
@@ -56,16 +54,11 @@ class Ranks:
     """The first `of_a_stage` ranks of every pipeline stage: all of them, unless it is a `sample`."""
 
     grid: Grid
-    per_node: int
     of_a_stage: int
 
     @classmethod
-    def all(cls, grid: Grid, per_node: int) -> Self:
-        return cls(grid, per_node, grid.ranks // grid.pipeline)
-
-    @classmethod
-    def of(cls, c: Config) -> Self:
-        return cls.all(grid_of(c), c.ranks_per_node or 1)
+    def all(cls, grid: Grid) -> Self:
+        return cls(grid, grid.ranks // grid.pipeline)
 
     def sample(self) -> Self:
         """Whole nodes, tensor groups and expert groups, in groups of their real sizes.
@@ -73,7 +66,7 @@ class Ranks:
         The other ranks repeat these, but for their pairs. Where those are dealt alike too, a step takes as long and its
         fullest rank holds as much.
         """
-        period = math.lcm(self.per_node, self.grid.tensor, self.grid.expert)
+        period = math.lcm(self.grid.node, self.grid.tensor, self.grid.expert)
         if self.of_a_stage % period:
             return self
         enough = math.ceil(FEWEST_SAMPLED / self.grid.pipeline / period) * period
@@ -104,7 +97,7 @@ class Ranks:
         """
         own = self.numbers
         others = (own + stages_on * (self.grid.ranks // self.grid.pipeline)) % self.grid.ranks
-        shares_node = others // self.per_node == own // self.per_node
+        shares_node = others // self.grid.node == own // self.grid.node
         first = np.zeros_like(own)
         return Group(np.stack([own, others], axis=1), np.arange(len(own)), Places(first, first, 1 + shares_node))
 
@@ -119,8 +112,8 @@ def _group(ranks: Ranks, axis: Axis) -> Group:
     position = np.full(ranks.grid.ranks, -1)  # which stays for a middle stage's ranks, along the axis "ends"
     position[groups.ravel()] = np.arange(groups.size)
     group_of_rank, own = np.divmod(position[ranks.numbers], size)
-    node_start = starts[group_of_rank] + ranks.numbers // ranks.per_node * ranks.per_node
-    node_end = node_start + min(ranks.per_node, ranks.grid.ranks)
+    node_start = starts[group_of_rank] + ranks.numbers // ranks.grid.node * ranks.grid.node
+    node_end = node_start + min(ranks.grid.node, ranks.grid.ranks)
     first, end = np.searchsorted(in_order, [node_start, node_end]) - group_of_rank * size
     is_member = group_of_rank >= 0
     return Group(groups, group_of_rank, Places(np.where(is_member, first, own), own, np.where(is_member, end, own + 1)))

@@ -78,6 +78,7 @@ class _Search:
         self.scenario = scenario
         self.model = architecture_of(base)
         self.trials: dict[tuple[Any, ...], _Trial] = {}
+        self._whole_trials: dict[tuple[Any, ...], _Trial] = {}
         self.resolved: dict[tuple[int, ...], Resolved] = {}  # by the grid's free degrees
 
     def _free(self, options: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
@@ -173,8 +174,11 @@ class _Search:
     def whole_trial(self, settings: Settings) -> _Trial:
         """As on all the ranks."""
         resolved = self._resolved(settings)
-        is_sample_exact = all(pairs.deal_alike(resolved.grid.data) for pairs in self.scenario.pairs(resolved).steps)
-        return self.trial(settings) if is_sample_exact else self._model(settings, sampled=False)
+        if all(pairs.deal_alike(resolved.grid.data) for pairs in self.scenario.pairs(resolved).steps):
+            return self.trial(settings)  # the sample is exact
+        if (key := tuple(sorted(settings.items()))) not in self._whole_trials:
+            self._whole_trials[key] = self._model(settings, sampled=False)
+        return self._whole_trials[key]
 
     def _model(self, settings: Settings, *, sampled: bool) -> _Trial:
         changes = {name: value for name, value in settings.items() if name not in GRID}

@@ -23,6 +23,7 @@ from workbench.forecasting.ranks import Ranks
 from workbench.forecasting.routing import Routing
 from workbench.forecasting.tally import Tally
 from workbench.forecasting.transfers import Call
+from workbench.rules import grid_of
 from workbench.topology.placement import Placement
 
 # Rough counts of the small operators that no kernel covers. Each costs a launch, and no work to speak of.
@@ -39,7 +40,8 @@ class Walk(Tally):
         self, c: Config, model: Architecture, hardware: Hardware, pairs: Pairs, routing: Routing, step: int = 1,
         placement: Array | None = None, *, sampled: bool = False,
     ) -> None:  # fmt: skip
-        ranks = Ranks.of(c).sample() if sampled else Ranks.of(c)
+        everyone = Ranks.all(grid_of(c))
+        ranks = everyone.sample() if sampled else everyone
         super().__init__(c, model, hardware, ranks, pairs.batches(c, ranks))
         self.pairs = pairs
         self._routing = routing
