@@ -57,6 +57,11 @@ class Footprint:
     def fits(self) -> bool:
         return bool(self.peak_memory.max() <= self.memory_limit)
 
+    @property
+    def state_fits(self) -> bool:
+        """Whether all but the activations does."""
+        return bool((self.peak_memory - self.memory["activations"]).max() <= self.memory_limit)
+
 
 def _state_bytes(walk: Walk, buckets: list[Bucket], *, has_own_reference: bool) -> dict[str, Amount]:
     """Of all but the activations, as `training.parameters` allocates it."""

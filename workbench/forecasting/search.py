@@ -50,6 +50,7 @@ class Choice(NamedTuple):
 class _Trial(NamedTuple):
     excess: float  # bytes over the memory limit, so that what fits sorts first
     seconds: float  # infinite if it does not fit
+    state_fits: bool = True  # without the activations, which are all that recomputation frees
 
 
 def divisors(number: int, most: int) -> list[int]:
@@ -187,9 +188,10 @@ class _Search:
         if "overlap" in changes:  # likewise
             changes["dual_batch_overlap"] = changes["overlap"] == "halves"
         walks = list(self.scenario.walks(self._resolved(settings), sampled=sampled, **changes))
-        excess = max(held.peak_memory.max() - held.memory_limit for held in map(Footprint, walks))
+        footprints = [Footprint(walk) for walk in walks]
+        excess = max(held.peak_memory.max() - held.memory_limit for held in footprints)
         if excess > 0:
-            return _Trial(float(excess), math.inf)
+            return _Trial(float(excess), math.inf, all(held.state_fits for held in footprints))
         return _Trial(0.0, statistics.fmean(Step(walk).seconds for walk in walks))
 
     def first_guesses(self) -> list[Settings]:
@@ -219,8 +221,10 @@ class _Search:
         if self.trial(most).excess:
             thrifty: list[Settings] = [{"recompute": True}, {"recompute": True, "sharding": "stage3"}]
             guesses = [most | {name: value for name, value in own.items() if name in options} for own in thrifty]
-            guesses = list(filter(self._is_valid, guesses)) or [most]
-            return next((guess for guess in guesses if not self.trial(guess).excess), guesses[-1])
+            *milder, last = list(filter(self._is_valid, guesses)) or [most]
+            if not self.trial(most).state_fits:
+                return last
+            return next((guess for guess in milder if not self.trial(guess).excess), last)
         least = MICRO_BATCHES_A_STAGE * (self._resolved(grid).grid.pipeline - 1)
         fitting = (guess for guess in fewer if guess["micro_batches"] >= least and not self.trial(guess).excess)
         return next(fitting, most)
@@ -234,8 +238,10 @@ class _Search:
 
     def improve(self, best: Settings, trial: Callable[[Settings], _Trial]) -> Settings:
         """Takes the best change of one option, until none is better."""
-        options = self.options(best)
         while True:
+            options = self.options(best)
+            if not (trial(best).excess or best.get("recompute", self.base.recompute)):  # it would only add work
+                options = {name: values for name, values in options.items() if not name.startswith("recompute")}
             moves = [best | {name: value} for name, values in options.items() for value in values]
             # `halves` splits each micro-batch in two. Halving their number as well keeps the batches as large as they
             # were, and the two changes may pay together where neither does alone.
