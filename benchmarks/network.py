@@ -13,7 +13,7 @@ from unittest import mock
 import pandas as pd
 
 import workbench as wb
-from workbench import protocol
+from workbench import wire
 
 if sys.argv[1:2] != ["--inside"]:
     tcp = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
@@ -43,7 +43,7 @@ def counters() -> None:
         config = wb.Config(ranks=2, dispatch=name, pairs_per_step=16, max_steps=8)
         wb.run(config.replace(max_steps=1))
         before = loopback_bytes()
-        with mock.patch.object(protocol, "decode", wraps=protocol.decode) as decode:
+        with mock.patch.object(wire, "decode", wraps=wire.decode) as decode:
             run = wb.run(config)
         kernel = loopback_bytes() - before
         reports = sum(len(call.args[0]) for call in decode.call_args_list)

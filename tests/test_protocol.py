@@ -9,8 +9,9 @@ import pytest
 
 import workbench as wb
 from workbench import protocol
-from workbench.protocol import Label, Phase, Readings, Span, Transfer, decode, encode
+from workbench.protocol import Label, Phase, Readings, Span, Transfer
 from workbench.runner.prepared import PreparedRun
+from workbench.wire import decode, encode
 
 
 def test_a_job_keeps_its_types():

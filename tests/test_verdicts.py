@@ -9,9 +9,11 @@ import scipy.stats
 
 import workbench as wb
 from workbench.results import statistics
+from workbench.results.rounds import Round
 from workbench.results.statistics import Speedup
 from workbench.results.stopping import Rule, open_pairs
-from workbench.results.study import Round, StudyRecord, Timing
+from workbench.results.study import StudyRecord
+from workbench.results.timing import Timing
 
 STEPS = 6  # of each run in a round
 

@@ -18,7 +18,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench import machine, protocol
+from workbench import machine, protocol, wire
 from workbench.config import Config
 from workbench.errors import RunError, StoppedError, refuse
 from workbench.files import user_path
@@ -114,9 +114,9 @@ def run(config: Config, launcher: Launcher) -> StudyRecord | None:
 
     def emit(event: protocol.Event) -> None:
         """Every rank has the same events, and none falls where the clock is running."""
-        from_each_rank = rank.all_gather_bytes(protocol.encode(event))
+        from_each_rank = rank.all_gather_bytes(wire.encode(event))
         if scribe:
-            scribe.add([protocol.decode_event(raw) for raw in from_each_rank])
+            scribe.add([wire.decode_event(raw) for raw in from_each_rank])
 
     rank = Rank(c.backend, c.device, emit, stop)
     if not rank.engine or rank.engine.size != launcher.size:

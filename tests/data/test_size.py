@@ -12,7 +12,7 @@ import pytest
 
 import workbench as wb
 from support import finished
-from workbench import protocol
+from workbench import wire
 from workbench.data import helpers, read, schedule, tokenising, watch
 from workbench.data.inputs import Inputs
 from workbench.data.tokenizer_files import byte_ids
@@ -112,7 +112,7 @@ def test_tokens_travel_with_the_job_if_ranks_cannot_open_them(as_large):
     assert not len(run.training().schedule.examples.shelf.content)
     elsewhere = run.schedule.for_ranks(run.config.model_copy(update={"hosts": ("a",)}))
     Path(run.schedule.examples.shelf.file).unlink()
-    sent = protocol.decode(protocol.encode(run.training())).schedule
+    sent = wire.decode(wire.encode(run.training())).schedule
     assert sent.hash_of(9) == elsewhere.hash_of(9) == run.schedule.hash_of(9)
 
 

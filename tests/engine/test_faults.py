@@ -14,7 +14,7 @@ import pytest
 
 import workbench as wb
 from support import finished, until
-from workbench import protocol, rules
+from workbench import protocol, rules, wire
 from workbench.errors import RunError
 from workbench.parallel import dispatch
 from workbench.runner import pool
@@ -193,7 +193,7 @@ def test_a_stall_is_noticed_among_ranks_whose_pulses_leave_no_pause(monkeypatch)
 
     def pulse_for_a_while():
         for _ in range(2000):
-            theirs.send_bytes(protocol.encode(protocol.Pulse()))
+            theirs.send_bytes(wire.encode(protocol.Pulse()))
             if ended.wait(0.01):
                 break
         theirs.close()

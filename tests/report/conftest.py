@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from workbench.results.rounds import Round
 from workbench.results.run import COLUMNS, PHASES
-from workbench.results.study import Round, Timing
+from workbench.results.timing import Timing
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,9 @@ import pytest
 import workbench as wb
 from workbench.results.phrases import amount
 from workbench.results.reproduce import shell_command
-from workbench.results.study import Round, Timing
+from workbench.results.rounds import Round
 from workbench.results.tables import to_csv
+from workbench.results.timing import Timing
 
 
 def rounds(name, seconds):

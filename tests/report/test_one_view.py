@@ -22,9 +22,10 @@ from workbench.plots import _captions
 from workbench.results import reopen, store
 from workbench.results.phrases import amount
 from workbench.results.reproduce import python_source, shell_command
+from workbench.results.rounds import Round
 from workbench.results.run import PHASES
-from workbench.results.study import Round, Timing
 from workbench.results.tables import to_csv
+from workbench.results.timing import Timing
 from workbench.results.trace import chrome_trace
 from workbench.runner.plan import DESIGNS, variants
 

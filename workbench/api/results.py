@@ -14,8 +14,9 @@ from workbench.files import user_path
 from workbench.results import authoring, listing, quality_tables, store
 from workbench.results.phrases import Sentences
 from workbench.results.roster import Authored
+from workbench.results.rounds import Round
 from workbench.results.run import RunRecord, json_safe
-from workbench.results.study import Round, RunInStudy, StudyRecord
+from workbench.results.study import RunInStudy, StudyRecord
 
 if TYPE_CHECKING:
     import pandas as pd

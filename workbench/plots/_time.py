@@ -12,11 +12,12 @@ from workbench.plots import palette
 from workbench.plots._canvas import Sheet
 from workbench.plots._needs import stepwise_pairs
 from workbench.results import labels, phrases
+from workbench.results.comparison import Comparison
 from workbench.results.design import design_of
 from workbench.results.phrases import amount
 from workbench.results.run import PHASES, RunRecord
 from workbench.results.statistics import judged
-from workbench.results.study import Comparison, StudyRecord
+from workbench.results.study import StudyRecord
 
 
 def step_time(study: StudyRecord) -> pd.DataFrame:

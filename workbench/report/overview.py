@@ -7,8 +7,9 @@ from typing import Any
 from workbench.report.cells import DASH, EMPTY, Cell, Heading, Table, Tone
 from workbench.report.quality import quality_table
 from workbench.results import findings, labels, phrases, quality
+from workbench.results.comparison import Comparison
 from workbench.results.parity import number_types
-from workbench.results.study import Comparison, StudyRecord
+from workbench.results.study import StudyRecord
 from workbench.results.volume import bytes_per_step
 
 _TONES: dict[str, Tone] = {"faster": "good", "slower": "bad"}

@@ -3,10 +3,11 @@
 import math
 
 from workbench.results import phrases
+from workbench.results.comparison import Comparison
 from workbench.results.parity import number_types
 from workbench.results.phrases import amount
 from workbench.results.run import RunRecord
-from workbench.results.study import Comparison, StudyRecord
+from workbench.results.study import StudyRecord
 from workbench.results.volume import bytes_per_step
 
 _SAME_VOLUME = 0.005  # a difference in bytes that would round to 0%

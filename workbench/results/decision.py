@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from workbench.results import clauses, parity, phrases
+from workbench.results.comparison import Comparison
 from workbench.results.phrases import amount, listed
 from workbench.results.run import PHASES, RunRecord
 from workbench.results.statistics import is_tie, judged
-from workbench.results.study import Comparison, StudyRecord
+from workbench.results.study import StudyRecord
 
 
 class Decision(NamedTuple):

@@ -9,8 +9,9 @@ import numpy as np
 
 from workbench.arrays import Array
 from workbench.results.design import design_of
+from workbench.results.rounds import ratio_over
 from workbench.results.statistics import FEWEST_ROUNDS, Speedup, judged
-from workbench.results.study import StudyRecord, ratio_over
+from workbench.results.study import StudyRecord
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import get_args
 
 from workbench.catalog.kernels import TOGGLES
 from workbench.results import clauses, gaps, labels, manifest, phrases, quality, quality_findings
+from workbench.results.comparison import Comparison
 from workbench.results.decision import decisions
 from workbench.results.effects import Effect, effects
 from workbench.results.phrases import amount, counted, listed
@@ -15,7 +16,7 @@ from workbench.results.series import BATCHES
 from workbench.results.skew import skew_of
 from workbench.results.statistics import Verdict, is_tie
 from workbench.results.stopping import more_seconds
-from workbench.results.study import Comparison, StudyRecord
+from workbench.results.study import StudyRecord
 from workbench.results.volume import bytes_per_step
 
 MOST_SENTENCES = 5

@@ -20,8 +20,9 @@ from workbench.errors import InputError, first_line
 from workbench.files import sealed_json, unsealed_json, user_path, write_atomically
 from workbench.results import activity, journal, manifest
 from workbench.results.manifest import Manifest, Owed
+from workbench.results.rounds import Round
 from workbench.results.run import RunRecord
-from workbench.results.study import Round, StudyRecord
+from workbench.results.study import StudyRecord
 
 FORMAT = 1
 LARGEST_UNPACKED = 4 * 2**30  # bytes

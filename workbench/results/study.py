@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,43 +12,19 @@ from typing import Any, Self
 import pydantic
 
 from workbench.config import Config
+from workbench.results.baselines import Baselines
+from workbench.results.comparison import Comparison
 from workbench.results.distances import Yardstick
-from workbench.results.parity import NOT_CHECKED, Parity, compare, differ_in_dtype_alone
+from workbench.results.parity import NOT_CHECKED, Parity, compare
 from workbench.results.roster import Authored, Roster
+from workbench.results.rounds import Round, ratio_over, shared_by
 from workbench.results.run import RunRecord, json_safe
-from workbench.results.series import series_speedup, step_interval
-from workbench.results.statistics import (
-    FEWEST_ROUNDS,
-    Speedup,
-    is_tie,
-    judged,
-    log_ratios,
-    mean_ratio,
-    rounds_to_decide,
-)
-from workbench.results.timing import Timing, pooled, timing_of_training, traced_phases
+from workbench.results.series import series_speedup
+from workbench.results.statistics import FEWEST_ROUNDS, Speedup, judged, log_ratios, rounds_to_decide
+from workbench.results.timing import Timing, pooled, timing_of_training
 
 _MOST_LABELS_IN_REPR = 8
 _NO_SPEEDUP = dict.fromkeys(("ratio", "low", "high", "verdict"))
-
-
-class Round(pydantic.BaseModel):
-    """Some runs, each built afresh and timed on its first batches."""
-
-    id: str = pydantic.Field(pattern=r"^[\w-]+$")
-    timings: dict[str, Timing]  # by run id, in the order in which they were built
-    resident: bool = False  # they were in memory together and took each step in turn, and not one after another
-    sequential: bool = False  # timing went on until there were verdicts, and not for a fixed number of rounds
-    at_limit: bool = False  # it was the last, because the time for that had run out
-    seconds: float | None = None  # that it took, with building and warming up
-
-    def seconds_by_run(self) -> dict[str, float]:
-        """Each run's share of the round, by its id. The first release stored only the timed steps."""
-        timed = {run_id: sum(timing.seconds) for run_id, timing in self.timings.items()}
-        if self.seconds is None:
-            return timed
-        total = sum(timed.values())
-        return {run_id: self.seconds * own / total for run_id, own in timed.items()}
 
 
 class RunInStudy(RunRecord):
@@ -63,50 +38,8 @@ class RunInStudy(RunRecord):
         return state | {"__pydantic_private__": state["__pydantic_private__"] | {"_study": None}}
 
 
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    """A run against its baseline."""
-
-    run: RunRecord
-    label: str
-    baseline: RunRecord
-    timing: Timing | None
-    speedup: Speedup | None
-    parity: Parity
-
-    @property
-    def is_baseline(self) -> bool:
-        return self.run == self.baseline
-
-    @property
-    def is_tie(self) -> bool:
-        """Whether it is a forecast that cannot be told from its baseline's."""
-        if self.is_baseline or not self.speedup:
-            return False
-        return is_tie(self.speedup.ratio, self.run.spread, self.baseline.spread)
-
-    @property
-    def forecast_figures(self) -> dict[str, Any]:
-        """What only a forecast with a range has."""
-        if not (self.run.spread and self.timing):
-            return {}
-        seconds = self.timing.step_seconds
-        ends = {"step_seconds_low": seconds / self.run.spread, "step_seconds_high": seconds * self.run.spread}
-        return ends | {"tie": self.is_tie}
-
-    @property
-    def imported_figures(self) -> dict[str, float | None]:
-        """What only an imported run has, in seconds a step: its time's 95% interval, and its traced communication."""
-        if self.run.basis != "imported":
-            return {}
-        low, high = (self.timing and step_interval(self.timing.seconds)) or (None, None)
-        phases = traced_phases(self.run)
-        communication = {"exposed_seconds": phases["communication"], "hidden_seconds": phases["hidden"]}
-        return {"step_seconds_low": low, "step_seconds_high": high, **communication}
-
-
 class StudyRecord:
-    """A sequence of runs, which `wb.Study` shows. A run's baseline is the first finished run with the same mathematics.
+    """A sequence of runs, which `wb.Study` shows.
 
     A selection only hides runs: the name, the baseline and the figures of each are those that it has in the `whole`.
     """
@@ -270,7 +203,7 @@ class StudyRecord:
 
     def shared_rounds(self, *runs: RunRecord) -> list[Round]:
         """Those that timed all of these runs."""
-        return [entry for entry in self.rounds if all(run.id in entry.timings for run in runs)]
+        return shared_by(runs, self.rounds)
 
     @functools.cached_property
     def whole_rounds(self) -> list[Round]:
@@ -309,46 +242,11 @@ class StudyRecord:
         """Of each run that is shown. The baseline itself may be hidden."""
         if self.whole is not self:
             return {run: self.whole.baselines[run] for run in self.runs}
-        return {run: self._baseline_of(run) for run in self.runs}
+        return {run: self._choice.of(run) for run in self.runs}
 
     @functools.cached_property
-    def _chosen_first(self) -> list[RunRecord]:
-        """The finished runs, with the user's choice in front."""
-        return [run for run in dict.fromkeys([self.baseline, *self.finished]) if run and run.status == "ok"]
-
-    def _candidates(self, run: RunRecord) -> Iterator[RunRecord]:
-        """For its baseline, best first. Forecasts go with forecasts, imports with imports, and our own with our own."""
-        bases = ("measured", "emulated") if run.was_run_here else (run.basis,)
-        return (other for other in self._chosen_first if other.basis in bases)
-
-    def _first_of_its_kind(self, run: RunRecord) -> RunRecord | None:
-        """The first candidate with the same mathematics, if there are at least two."""
-        alike = (other for other in self._candidates(run) if other.mathematics == run.mathematics)
-        first = next(alike, None)
-        return first if next(alike, None) else None
-
-    def _in_another_type(self, run: RunRecord) -> RunRecord | None:
-        """An earlier real run with the same mathematics but for dtype, so that the two types are compared once."""
-        if not run.was_run_here:
-            return None
-        earlier = itertools.takewhile(lambda other: other != run, self._candidates(run))
-        return next((other for other in earlier if differ_in_dtype_alone(other, run)), None)
-
-    def _baseline_of(self, run: RunRecord) -> RunRecord:
-        if run.basis == "imported":  # only times are compared, so its mathematics does not matter
-            return next(filter(self.timing, self._candidates(run))) if self.timing(run) else run
-        # With a run of another kind, only the times can be compared.
-        baseline = self._first_of_its_kind(run)
-        if baseline in (None, run):
-            baseline = self._in_another_type(run) or baseline
-        baseline = baseline or next(self._candidates(run), run)
-        if baseline == self.baseline:
-            return baseline
-        # If it was run afresh, only a repeat of it may share rounds with `run`.
-        repeats = (other for other in self._candidates(run) if other.key == baseline.key)
-        return next(
-            (other for other in itertools.chain([baseline], repeats) if self.shared_rounds(other, run)), baseline
-        )
+    def _choice(self) -> Baselines:
+        return Baselines(self.finished, self.baseline, self.rounds, self.timing)
 
     def parity(self, run: RunRecord) -> Parity:
         """Whether it trains the same model as its baseline."""
@@ -369,7 +267,7 @@ class StudyRecord:
         if run.basis == "imported":
             return NOT_CHECKED
         baseline = self.baselines[run]
-        if baseline == run and not self._first_of_its_kind(run):
+        if baseline == run and not self._choice.first_of_its_kind(run):
             return Parity("not comparable", reason="no other run has the same mathematics")
         return compare(baseline, run, self._yardsticks[baseline])
 
@@ -451,9 +349,3 @@ def alone(run: RunRecord) -> StudyRecord:
     if study is None or not any(member is run for member in study.runs):  # an altered copy is no member
         return StudyRecord([run])
     return study.select([run])
-
-
-def ratio_over(rounds: Sequence[Round], samples: Sequence[float]) -> Speedup:
-    """From a log ratio for each of these rounds, with the interval that the way they ended allows."""
-    limits = [count for count, entry in enumerate(rounds, start=1) if entry.at_limit]
-    return mean_ratio(samples, sequential=any(entry.sequential for entry in rounds), limits=limits)

@@ -16,10 +16,11 @@ from workbench.results import listing, manifest, store
 from workbench.results.activity import STOP_POLL_SECONDS, Mark, Progress, Stage
 from workbench.results.labels import describe, flatten
 from workbench.results.manifest import Manifest
+from workbench.results.rounds import Round
 from workbench.results.run import RunRecord
 from workbench.results.statistics import FEWEST_ROUNDS
 from workbench.results.stopping import Rule, open_pairs
-from workbench.results.study import Round, StudyRecord
+from workbench.results.study import StudyRecord
 from workbench.runner import folders, interrupts, reuse
 from workbench.runner import pool as pools
 from workbench.runner.continuation import Continuation

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 
 import psutil
 
-from workbench import protocol
+from workbench import protocol, wire
 from workbench.data import helpers
 from workbench.errors import OutOfMemoryError, RunError, StoppedError
 from workbench.runner.launch import Launch
@@ -166,7 +166,7 @@ class Pool:
         try:
             deliver_challenge(connection, key)
             answer_challenge(connection, key)
-            (hello,) = protocol.all_of(protocol.Hello, [protocol.decode(connection.recv_bytes())])
+            (hello,) = protocol.all_of(protocol.Hello, [wire.decode(connection.recv_bytes())])
         except (multiprocessing.AuthenticationError, EOFError, OSError):
             connection.close()  # not one of ours
             return
@@ -209,7 +209,7 @@ class Pool:
                     del busy[connection]
 
     def _send(self, message: protocol.Job | protocol.Stop) -> None:
-        raw = protocol.encode(message)
+        raw = wire.encode(message)
         for connection, rank in self._connections.items():
             try:
                 connection.send_bytes(raw)
@@ -218,7 +218,7 @@ class Pool:
 
     def _receive(self, connection: Connection, last_pulse: protocol.Pulse | None) -> protocol.Message:
         try:
-            return protocol.decode(connection.recv_bytes())
+            return wire.decode(connection.recv_bytes())
         except (EOFError, OSError):
             raise self._death_of(self._connections[connection], last_pulse) from None
 

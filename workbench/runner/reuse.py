@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.results import store
+from workbench.results.rounds import Round
 from workbench.results.run import RunRecord
-from workbench.results.study import Round
 from workbench.runner.continuation import Continuation, continuation_of
 from workbench.runner.prepared import PreparedRun
 

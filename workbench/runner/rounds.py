@@ -11,8 +11,9 @@ from typing import NamedTuple
 from workbench import protocol
 from workbench.errors import RunError
 from workbench.machine import free_memory_bytes
+from workbench.results.rounds import Round
 from workbench.results.run import PHASES, RunRecord
-from workbench.results.study import Round, Timing
+from workbench.results.timing import Timing
 from workbench.runner import pool as pools
 from workbench.runner.collector import Collector
 from workbench.runner.launch import Launch

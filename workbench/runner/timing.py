@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 from workbench.errors import OutOfMemoryError
 from workbench.machine import kills_for_memory
+from workbench.results.rounds import Round
 from workbench.results.run import RunRecord
 from workbench.results.statistics import FEWEST_ROUNDS
 from workbench.results.stopping import Rule
-from workbench.results.study import Round, StudyRecord
+from workbench.results.study import StudyRecord
 from workbench.runner.prepared import PreparedRun
 from workbench.runner.rounds import Entrant, EntrantError, fit_together, steps_of, time_round
 

@@ -16,7 +16,7 @@ import threading
 import traceback
 from multiprocessing.connection import Client, Connection
 
-from workbench import protocol
+from workbench import protocol, wire
 from workbench.errors import InputError
 from workbench.worker import process
 
@@ -36,13 +36,13 @@ class _Line:
 
     def send(self, message: protocol.Message) -> None:
         with self._sending:
-            self._connection.send_bytes(protocol.encode(message))
+            self._connection.send_bytes(wire.encode(message))
 
     def _listen(self) -> None:
         try:
             while True:
                 if self._connection.poll(PULSE_SECONDS):
-                    self._take(protocol.decode(self._connection.recv_bytes()))
+                    self._take(wire.decode(self._connection.recv_bytes()))
                 elif pulse := self.pulse:
                     self.send(dataclasses.replace(pulse, memory=process.peak_memory()))
         except (EOFError, OSError):
