@@ -296,6 +296,19 @@ def test_rounding_that_has_grown_hides_only_the_steps_after_it(steps, undecidabl
     assert (found.verdict, found.agrees_to, found.undecidable) == ("same", 4, undecidable), found.reason
 
 
+@pytest.mark.parametrize(
+    ("update", "gradient", "is_offered"), [(1 + 1e-6, 1.008, True), (1, 1.008, False), (1 + 1e-6, 1.2, False)]
+)
+def test_a_second_gradient_that_is_a_little_off_differs_and_may_be_rounding(update, gradient, is_offered):
+    baseline = finished(model="tiny-dense", max_steps=2)
+    second = baseline.arrays["gradient 2"].copy()
+    second[baseline.parameters.index("model.layers.1.input_layernorm.weight")] *= gradient
+    run = altered(baseline, {"update": update * baseline.arrays["update"], "gradient 2": second})
+    found = parity.compare(baseline, run)
+    assert (found.verdict, found.parts_at) == ("differs", 2)
+    assert ("try another seed" in found.reason) == is_offered
+
+
 @pytest.mark.slow
 def test_rounding_that_drops_the_other_copy_of_a_prompts_token_is_a_flip():
     def favouring(sign):

@@ -223,7 +223,16 @@ class _Walk:
         reason += f", over the tolerance of {self._tolerance(distance.quantity):.2g}"
         if self._flips_explain(distance):  # but in the first update, so that none is shown to agree
             reason += f"; {self._flipped}, and rounding alone can do that: try another seed"
+        elif self._turned_signs_may_explain(distance):
+            reason += "; rounding in the first update can do that, though rarely: try another seed"
         return Fault(step, distance.error, reason, distance.parameter)
+
+    def _turned_signs_may_explain(self, distance: Distance) -> bool:
+        """One weight whose first update went the other way can put a small tensor's next gradient a little over."""
+        if distance.quantity != "gradient 2" or distance.overall > self.tolerances["gradient 2"]:
+            return False
+        is_same_update = np.array_equal(*(run.arrays.get("update", []) for run in (self.baseline, self.run)))
+        return not is_same_update and distance.error <= self.tolerances["update"]
 
 
 class _NarrowWalk(_Walk):
