@@ -92,6 +92,7 @@ def verdict(config, folder):
 
 if __name__ == "__main__":
     verdicts, noise = collections.Counter(), collections.defaultdict(list)
+    worst = collections.defaultdict(float)
     parser = argparse.ArgumentParser()
     parser.add_argument("count", type=int)
     parser.add_argument("fixed", nargs="*", metavar="SETTING=VALUE")
@@ -106,6 +107,8 @@ if __name__ == "__main__":
         verdicts["same, up to some step" if found.undecidable else found.verdict] += 1
         for name, error in found.errors.items() if found.verdict == "same" else ():
             noise[name].append(error)
+            if not found.undecidable:
+                worst[name] = max(worst[name], error)
         if found.verdict != "same" or found.undecidable:
             print(found.verdict, found.reason, found.errors, config, sep="\n  ", flush=True)
     print(dict(verdicts))
@@ -113,5 +116,5 @@ if __name__ == "__main__":
         errors.sort()
         print(
             f"{name}: median {errors[len(errors) // 2]:.1e},",
-            f"95% under {errors[len(errors) * 19 // 20]:.1e}, worst {errors[-1]:.1e}",
+            f"95% under {errors[len(errors) * 19 // 20]:.1e}, worst of those judged to the end {worst[name]:.1e}",
         )

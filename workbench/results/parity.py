@@ -24,7 +24,7 @@ BFLOAT16_TOLERANCES = {
     "gradient 1": 5e-2, "update": 0.3, "gradient 2": 0.3,
     "loss": 5e-2, "gradient norm": 2e-2, "first moment": 0.3, "second moment": 0.2, "weights": 0.6,
 }  # fmt: skip
-"""At least twice the worst that was measured of right configurations on a CPU, where no token flipped."""
+"""Set at twice the worst of right configurations on a CPU, where no token flipped."""
 
 FLOAT8_TOLERANCES = BFLOAT16_TOLERANCES | {"gradient 1": 0.1, "update": 0.45, "weights": 0.7}
 """For float8 dispatch, those of the first update are wider for the same reason."""
