@@ -231,7 +231,7 @@ class _Walk:
         """One weight whose first update went the other way can put a small tensor's next gradient a little over."""
         if distance.quantity != "gradient 2" or distance.overall > self.tolerances["gradient 2"]:
             return False
-        is_same_update = np.array_equal(*(run.arrays.get("update", []) for run in (self.baseline, self.run)))
+        is_same_update = np.array_equal(self.run.arrays.get("update", []), self.baseline.arrays.get("update", []))
         return not is_same_update and distance.error <= self.tolerances["update"]
 
 
