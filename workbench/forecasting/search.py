@@ -238,10 +238,12 @@ class _Search:
 
     def improve(self, best: Settings, trial: Callable[[Settings], _Trial]) -> Settings:
         """Takes the best change of one option, until none is better."""
+        every_option = self.options(best)
+        but_recomputing = {name: values for name, values in every_option.items() if not name.startswith("recompute")}
         while True:
-            options = self.options(best)
-            if not (trial(best).excess or best.get("recompute", self.base.recompute)):  # it would only add work
-                options = {name: values for name, values in options.items() if not name.startswith("recompute")}
+            # To a layout that fits without it, recomputing only adds work.
+            fits_without = not trial(best).excess and not best.get("recompute", self.base.recompute)
+            options = but_recomputing if fits_without else every_option
             moves = [best | {name: value} for name, values in options.items() for value in values]
             # `halves` splits each micro-batch in two. Halving their number as well keeps the batches as large as they
             # were, and the two changes may pay together where neither does alone.
